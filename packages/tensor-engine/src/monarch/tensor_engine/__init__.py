@@ -1,0 +1,1 @@
+"""Distributed tensors: PyTorch programs that run on every process of a mesh."""

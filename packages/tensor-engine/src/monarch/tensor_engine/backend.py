@@ -1,0 +1,71 @@
+"""The command stream between the controller and whatever runs it.
+
+The controller turns a tensor program into commands and hands them, in batches, to a `Backend`:
+real workers, the simulator, or your own. `monarch.tensor_engine.connect(backend)` gives the mesh.
+"""
+
+from monarch.tensor_engine._commands import (
+    MAIN,
+    Backend,
+    Bind,
+    Borrow,
+    BorrowDrop,
+    BorrowFirstUse,
+    Command,
+    CreateGroup,
+    Define,
+    Fetch,
+    Forget,
+    Label,
+    Op,
+    Output,
+    OwnRank,
+    Record,
+    Reduce,
+    Replay,
+    Run,
+    Slot,
+    StreamId,
+    TensorSpec,
+    Transfer,
+    Value,
+    expand,
+    fill,
+    resolve,
+)
+from monarch.tensor_engine._errors import DeviceException, Failure, RemoteException
+from monarch.tensor_engine._sites import frames_of
+
+__all__ = [
+    "MAIN",
+    "Backend",
+    "Bind",
+    "Borrow",
+    "BorrowDrop",
+    "BorrowFirstUse",
+    "Command",
+    "CreateGroup",
+    "Define",
+    "DeviceException",
+    "Failure",
+    "Fetch",
+    "Forget",
+    "Label",
+    "Op",
+    "Output",
+    "OwnRank",
+    "Record",
+    "Reduce",
+    "RemoteException",
+    "Replay",
+    "Run",
+    "Slot",
+    "StreamId",
+    "TensorSpec",
+    "Transfer",
+    "Value",
+    "expand",
+    "fill",
+    "frames_of",
+    "resolve",
+]
