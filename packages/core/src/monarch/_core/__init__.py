@@ -1,0 +1,1 @@
+"""The private implementation behind the facades of the core package."""
