@@ -1,0 +1,1 @@
+"""The event model: steps go in, a timeline for each group of ranks comes out."""

@@ -1,0 +1,1 @@
+"""Ways to read a finished timeline. None of them changes it."""
