@@ -9,7 +9,8 @@ _SUPPLIES = {
         monarch.ProcessAllocator HostMesh.sync_workspace ProcMesh.sync_workspace
     """,
     "tensor-engine": """
-        monarch.tensor_engine monarch.builtins monarch.common monarch.fetch monarch.gradient_generator
+        monarch.tensor_engine monarch.builtins monarch.common monarch.fetch
+        monarch.gradient_generator monarch.rust_local_mesh monarch.memory monarch.random
         monarch.mesh_controller monarch.remote monarch.inspect monarch.fetch_shard monarch.show
         monarch.call_on_shard_and_fetch monarch.distribute monarch.compile monarch.coalescing
         monarch.Tensor monarch.Stream monarch.Future monarch.DeviceMesh monarch.no_mesh
