@@ -1,0 +1,1 @@
+"""Carry what procs print to the controller."""
