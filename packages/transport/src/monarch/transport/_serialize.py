@@ -74,7 +74,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     dispatch_table = copyreg.dispatch_table  # a real dict is much faster than cloudpickle's chain
 
     def __init__(self) -> None:
-        # pickle hands a large bytes object to `write` as it is, so collecting chunks copies nothing.
+        # pickle hands a large bytes object to `write` as it is, so chunks are not copies.
         self.chunks: list[bytes] = []
         buffers: list[memoryview] = []
         self.buffers = buffers
