@@ -69,13 +69,9 @@ def run_script(tmp_path):
 
 def _is_lasting(process):
     """Whether this is the client's agent, a template, or a helper of multiprocessing's."""
-    command = " ".join(process.cmdline())
-    if "multiprocessing.resource_tracker" in command or "torch_shm_manager" in command:
+    if process.name() in ("monarch-agent", "monarch-fork", "torch_shm_manager"):
         return True
-    if "monarch._core.host" not in command:
-        return False
-    # A forked proc keeps its template's command line, but has threads.
-    return process.ppid() == os.getpid() or process.num_threads() == 1
+    return "multiprocessing.resource_tracker" in " ".join(process.cmdline())
 
 
 def _processes():
