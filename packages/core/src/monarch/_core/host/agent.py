@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING, Any
 from monarch.transport._poller import Poller
 
 from . import system
+from .guests import Door
 from .member import CLIENT, Member
 from .session import Session
 
@@ -34,6 +35,9 @@ class Agent:
         self.helpers: dict[int, Callable[[int], None]] = {}
         """Who takes the exit code of each child that we started."""
         self.service: Service | None = None
+        self.lingering: set[object] = set()
+        """Links whose last words are still on their way."""
+        self._finishing = False
         self._parent = parent
         self._spare = spare_template
         if spare_template is not None:
@@ -50,11 +54,28 @@ class Agent:
         session = Session(self, host, host, {})
         client = session.members[CLIENT] = Member(session, CLIENT)
         client.link.attach(control)
+        Door(session, self._parent)
 
-    def serve_clients(self, name: str, control: socket.socket, listener: socket.socket) -> None:
+    def serve_clients(self, control: socket.socket, listener: socket.socket) -> None:
         from .service import Service
 
-        self.service = Service(self, name, control, listener)
+        self.service = Service(self, control, listener)
+
+    def run(self) -> None:
+        self.poller.run()
+        if self.service is not None:
+            self.service.stop_listening()
+
+    def finish(self) -> None:
+        """Exit once no link lingers."""
+        self._finishing = True
+        if not self.lingering:
+            self.poller.stop()
+
+    def stop_lingering(self, link: object) -> None:
+        self.lingering.discard(link)
+        if self._finishing:
+            self.finish()
 
     def take_spare_template(self) -> tuple[int, socket.socket] | None:
         spare, self._spare = self._spare, None

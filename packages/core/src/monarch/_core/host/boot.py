@@ -44,10 +44,10 @@ def run_agent() -> None:
         agent = Agent(client_pid, None if pid is None else (pid, ours))
         control = socket.socket(fileno=FIRST_FD)
         if role == "worker":
-            agent.serve_clients(host, control, socket.socket(fileno=FIRST_FD + 1))
+            agent.serve_clients(control, socket.socket(fileno=FIRST_FD + 1))
         else:
             agent.serve_own_client(host, control)
-        agent.poller.run()
+        agent.run()
         code = 0
     except BaseException:
         sys.excepthook(*sys.exc_info())

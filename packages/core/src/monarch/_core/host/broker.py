@@ -26,7 +26,8 @@ if TYPE_CHECKING:
 class _End:
     """This host's end of a connection that is being made to another host."""
 
-    def __init__(self, member: Member, peer: Address, request: int | None) -> None:
+    def __init__(self, member: Member, peer: Address, request: int | None, prefix: str) -> None:
+        self.prefix = prefix
         self.member = member
         self.peer = peer
         self.request = request
@@ -103,7 +104,7 @@ class Broker:
             if end.socket is not None:
                 end.socket.close()
             if end.request is not None:
-                end.member.send(("refused", end.request, cause, expected))
+                end.member.send((end.prefix + "refused", end.request, cause, expected))
 
     def _tell_watchers(self, life: Life, cause: str, expected: bool) -> None:
         for member in self._watchers.pop(life, ()):
@@ -148,42 +149,45 @@ class Broker:
         else:
             refuse(f"Host {session.host_label} has no process named {address[1]!r}.", False)
 
-    def _connect(self, member: Member, request: int, address: Address) -> None:
+    def _connect(self, member: Member, request: int, address: Address, prefix: str = "") -> None:
+        """`prefix` renames the resulting messages, for sockets that the runtime is not to see."""
+
+        def refuse(cause: str, expected: bool) -> None:
+            member.send((prefix + "refused", request, cause, expected))
+
         if address[0] == self.session.host:
-            self._find(
-                address,
-                partial(self._pair, member, request),
-                lambda cause, expected: member.send(("refused", request, cause, expected)),
-            )
+            self._find(address, partial(self._pair, member, request, prefix), refuse)
         else:
             token = os.urandom(16).hex()
-            self._ends[token] = _End(member, address, request)
+            self._ends[token] = _End(member, address, request, prefix)
             member.known_on.add(address[0])
-            self.session.send(address[0], ("open", token, address, member.life))
+            self.session.send(address[0], ("open", token, address, member.life, prefix))
 
-    def _pair(self, member: Member, request: int, target: Member) -> None:
+    def _pair(self, member: Member, request: int, prefix: str, target: Member) -> None:
         if member.death is not None:
             return
         try:
             near, far = socket.socketpair()
             with near, far:
-                target.send(("incoming", *member.life, True), far.fileno())
-                member.send(("connected", request, target.incarnation, True), near.fileno())
+                target.send((prefix + "incoming", *member.life, True), far.fileno())
+                connected = (prefix + "connected", request, target.incarnation, True)
+                member.send(connected, near.fileno())
         except OSError as error:
-            member.send(("refused", request, self._cannot_connect(error), False))
+            member.send((prefix + "refused", request, self._cannot_connect(error), False))
         else:
             self.watch(member, target.life)
             self.watch(target, member.life)
 
-    def _open(self, sender: str, token: str, address: Address, caller: Life) -> None:
+    def _open(self, sender: str, token: str, address: Address, caller: Life, prefix: str) -> None:
         def accept(target: Member) -> None:
-            end = self._ends[token] = _End(target, caller[0], None)
+            if not self.session.links.knows(sender):
+                return  # It was lost while its request was held.
+            end = self._ends[token] = _End(target, caller[0], None, prefix)
             end.peer_incarnation = caller[1]
             target.known_on.add(sender)
             self.watch(target, caller)
             self.session.send(sender, ("opened", token, target.incarnation))
-            if self.session.is_home:
-                self.session.links.dial_data(sender, token)
+            self._await_socket(sender, token, self.session.is_home)
 
         def refuse(cause: str, expected: bool) -> None:
             self.session.send(sender, ("unopened", token, cause, expected))
@@ -197,17 +201,26 @@ class Broker:
             return
         end.peer_incarnation = incarnation
         self.watch(end.member, (end.peer, incarnation))
-        if sender != self.session.home:
-            self.session.links.dial_data(sender, token)
+        self._await_socket(sender, token, sender != self.session.home)
         self._hand_over_if_ready(token)
+
+    def _await_socket(self, host: str, token: str, we_dial: bool) -> None:
+        session = self.session
+        if we_dial:
+            session.links.dial_data(host, token)
+        else:
+            cause = f"A connection to host {session.host_label} was dialled but never arrived."
+            patience = 4 * session.setting("host_timeout", 10)
+            session.poller.call_later(patience, partial(self.fail, token, cause))
 
     def _hand_over_if_ready(self, token: str) -> None:
         end = self._ends.get(token)
         if end is None or end.socket is None or end.peer_incarnation is None:
             return
-        head = ("incoming", end.peer) if end.request is None else ("connected", end.request)
+        kind, who = ("incoming", end.peer) if end.request is None else ("connected", end.request)
+        message = (end.prefix + kind, who, end.peer_incarnation, end.same_machine)
         try:
-            end.member.send((*head, end.peer_incarnation, end.same_machine), end.socket.fileno())
+            end.member.send(message, end.socket.fileno())
         except OSError as error:
             self.fail(token, self._cannot_connect(error))
         else:

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import os
 import select
-import signal
 import socket
 import sys
 import time
@@ -65,6 +64,16 @@ def _is_inherited(fd: int) -> bool:
         return False
 
 
+def door_prefix() -> str:
+    """Return how the names of the sockets start through which this user's clients are found."""
+    return f"monarch-controller-1-{os.geteuid()}-"
+
+
+def is_same_user(sock: socket.socket) -> bool:
+    peer = sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+    return int.from_bytes(peer[4:8], sys.byteorder) == os.geteuid()
+
+
 class LocalAgent:
     """An agent that ends all it started, and exits, when `socket` closes or this process dies."""
 
@@ -88,14 +97,6 @@ class LocalAgent:
             else:
                 select.select([], [], [], 0.001)
         return self.returncode
-
-    def terminate(self) -> None:
-        """Ask the agent to end everything now."""
-        if self.returncode is None:
-            try:
-                os.kill(self.pid, signal.SIGTERM)
-            except ProcessLookupError:
-                pass
 
 
 def start_local_agent(host_name: str, listener: socket.socket | None = None) -> LocalAgent:

@@ -306,13 +306,9 @@ class Procs:
         grace = mesh.setting("stop_actor_timeout", 10) + mesh.setting("cleanup_timeout", 3)
         self._stop_mesh(mesh, reason, grace)
 
-    def _release(self, reply: Reply, attachment: str | None, reason: str) -> None:
-        """Stop the meshes that were spawned through one host mesh, or all of them."""
-        waiting = {
-            uid
-            for uid, mesh in self.meshes.items()
-            if attachment in (None, mesh.order.get("attachment"))
-        }
+    def _release(self, reply: Reply, reason: str) -> None:
+        """Stop every mesh."""
+        waiting = set(self.meshes)
 
         def finished(uid: str) -> None:
             waiting.discard(uid)

@@ -55,23 +55,24 @@ class Session:
         self.stdout: int | None = os.dup(1) if self.is_home else None
         """Where new procs print. None sends their stdout through the agent."""
         hostname = socket.gethostname()
-        self.host_label = hostname if self.is_home else f"{hostname} ({host})"
+        self.host_label = hostname if self.is_home else f"{hostname} ({host.rpartition('#')[0]})"
         self._questions: dict[int, _Question] = {}
         self._numbers = itertools.count()
         self.member_handlers: dict[str, Callable[..., object]] = {
             "tell": lambda member, address, message: self.tell(address, message),
             "to_host": lambda member, host, message: self.send(host, message, if_linked=True),
+            "to_home": lambda member, message: self.send(self.home, message),
             "ask": self._ask_for_member,
         }
         self.host_handlers: dict[str, Callable[..., object]] = {
             "tell": self._deliver,
             "ask": self._answer,
             "answer": self._on_answer,
+            "expect": lambda sender, *args: self.links.expect(*args),
         }
         self.answerers: dict[str, Callable[..., object]] = {
             "everywhere": self._ask_everywhere,
             "attach": lambda *args: self.links.attach(*args),
-            "detach": lambda *args: self.links.detach(*args),
         }
         self.broker = Broker(self)
         self.procs = Procs(self)
