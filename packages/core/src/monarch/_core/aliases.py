@@ -9,9 +9,10 @@ Threading: the import system's locks cover creation. An alias module caches noth
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Mapping
-from importlib import import_module
-from importlib.machinery import ModuleSpec
+from importlib import import_module, util
+from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import Any
 
@@ -23,12 +24,32 @@ Table = Mapping[str, Mapping[str, str]]
 _loaded: dict[plugins.Entry, Table] = {}
 
 
+def _read(entry: plugins.Entry) -> Table:
+    """Run a table's module without the packages around it, which may import torch."""
+    module_name, _, attribute = entry.value.partition(":")
+    top, *parts = module_name.split(".")
+    package = sys.modules.get(top)
+    spec = util.find_spec(top)
+    path = getattr(package, "__path__", None) or (spec and spec.submodule_search_locations)
+    for part in parts:
+        spec = PathFinder.find_spec(part, path) if path else None
+        path = spec and spec.submodule_search_locations
+    if not parts or spec is None or spec.loader is None:
+        table: Table = entry.load()
+    else:
+        module = ModuleType(module_name)
+        module.__package__ = module_name.rpartition(".")[0]
+        exec(spec.loader.get_code(spec.name), vars(module))  # type: ignore[attr-defined]
+        table = getattr(module, attribute)
+    return table
+
+
 def _tables() -> list[Table]:
     tables: list[Table] = [ALIASES]
     for entry in plugins.all_entries("monarch.aliases"):
         if entry not in _loaded:
             try:
-                _loaded[entry] = {name: dict(rows) for name, rows in entry.load().items()}
+                _loaded[entry] = {name: dict(rows) for name, rows in _read(entry).items()}
             except Exception as error:
                 _loaded[entry] = {}
                 plugins.report(entry, error)

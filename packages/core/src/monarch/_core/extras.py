@@ -5,7 +5,8 @@ These are words for error messages only; nothing here is imported. For any threa
 
 _SUPPLIES = {
     "allocators": """
-        monarch.allocator monarch.job monarch.bootstrap_main monarch.LocalAllocator
+        monarch.allocator monarch.job monarch.bootstrap_main monarch.code_sync
+        monarch.LocalAllocator
         monarch.ProcessAllocator HostMesh.sync_workspace ProcMesh.sync_workspace
     """,
     "tensor-engine": """
