@@ -1,0 +1,1 @@
+"""Runs the rows in `groups` and reports them."""
