@@ -39,7 +39,7 @@ def reduce_array(array: Any) -> Any:
         array = array.copy()
     # By address, so that read-only arrays arrive writable and datetimes need no buffer export.
     data = view_at(array.__array_interface__["data"][0], array.nbytes, array)
-    described = dtype.str if dtype.isbuiltin == 1 and dtype.char not in "qQ" else dtype
+    described = dtype.str if dtype.isbuiltin == 1 else dtype
     return _rebuild_array, (PickleBuffer(data), described, array.shape, order)
 
 
@@ -102,7 +102,15 @@ def _reduce_tensor(tensor: Tensor) -> Any:
 
 
 def _to_host(tensor: Tensor) -> Tensor:
-    return tensor.cpu()
+    import torch
+
+    if not tensor.is_cuda:
+        return tensor.cpu()
+    # Pinned memory, and a wait for the current stream only.
+    host = torch.empty_like(tensor, device="cpu", pin_memory=True)
+    host.copy_(tensor, non_blocking=True)
+    torch.cuda.current_stream(tensor.device).record_event().synchronize()
+    return host
 
 
 def _reduce_unusual(tensor: Tensor) -> tuple[Any, Any]:

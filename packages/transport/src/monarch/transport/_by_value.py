@@ -11,6 +11,8 @@ Threading: any thread. Two threads may apply the same revision at once, which is
 from __future__ import annotations
 
 import linecache
+import marshal
+import sys
 from collections.abc import Callable
 from types import CellType, CodeType, FunctionType
 from typing import Any
@@ -21,6 +23,7 @@ _received: WeakKeyDictionary[type, int] = WeakKeyDictionary()  # revision
 
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
 _MAX_PARTS = 20_000
+_PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 
 
 def with_revision(cls: type, reduced: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -112,20 +115,34 @@ def _names_in(code: CodeType) -> list[str]:
     return [*code.co_names, *(name for inner in nested for name in _names_in(inner))]
 
 
-def with_source(code: CodeType, reduced: tuple[Any, ...]) -> tuple[Any, ...]:
-    """Attach source that exists only in memory (Jupyter, a REPL), for remote tracebacks."""
+def reduce_code(code: CodeType) -> tuple[Any, ...]:
+    """Keep what remote tracebacks need: the file's name, and source that is only in memory.
+
+    Some releases of cloudpickle drop the name, and Jupyter and the REPL have no file.
+    """
     filename = code.co_filename
     entry: Any = linecache.cache.get(filename)
     if entry is None:  # the REPL of Python 3.13 has a cache of its own
         key = filename, code.co_qualname, code.co_firstlineno
         entry = getattr(linecache, "_interactive_cache", {}).get(key)
-    if entry is None or len(entry) != 4 or entry[1] is not None or filename == "<string>":
-        return reduced
-    return _rebuild_with_source, (filename, entry[2], *reduced)
+    in_memory = entry and len(entry) == 4 and entry[1] is None and filename != "<string>"
+    constants = None
+    try:
+        data = marshal.dumps(code)
+    except ValueError:  # generated code can hold any object as a constant
+        data, constants = marshal.dumps(code.replace(co_consts=())), code.co_consts
+    return _rebuild_code, (_PYTHON, data, constants, entry[2] if in_memory else None)
 
 
-def _rebuild_with_source(
-    filename: str, lines: list[str], make: Callable[..., CodeType], args: tuple[Any, ...]
+def _rebuild_code(
+    python: str, data: bytes, constants: tuple[Any, ...] | None, lines: list[str] | None
 ) -> CodeType:
-    linecache.cache[filename] = sum(map(len, lines)), None, lines, filename
-    return make(*args)
+    if python != _PYTHON:
+        raise RuntimeError(
+            f"Code sent from Python {python} cannot run on Python {_PYTHON}. Use one version on "
+            "every host, or move the code to a module that both sides can import."
+        )
+    code: CodeType = marshal.loads(data)
+    if lines is not None:
+        linecache.cache[code.co_filename] = sum(map(len, lines)), None, lines, code.co_filename
+    return code if constants is None else code.replace(co_consts=constants)

@@ -40,15 +40,11 @@ def add_reducer(cls: type, reducer: Reducer) -> None:
     _known.pop(cls, None)
 
 
-def _reduce_code(code: CodeType) -> Any:
-    return _by_value.with_source(code, _CLOUD_REDUCERS[CodeType](code))
-
-
 def _find_reducer(cls: type) -> Reducer | None:
     if cls in _added:
         return _added[cls]
     if cls is CodeType:
-        return _reduce_code
+        return _by_value.reduce_code
     module = cls.__module__
     if module == "numpy" and cls.__name__ == "ndarray":
         return _arrays.reduce_array
