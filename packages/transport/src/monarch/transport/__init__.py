@@ -26,9 +26,46 @@ if TYPE_CHECKING:
     from ._slabs import Lease as Lease
     from ._slabs import SlabPool as SlabPool
     from ._slabs import SlabReader as SlabReader
+    from ._transfer.job import Transfer as Transfer
+    from ._transfer.job import TransferPath as TransferPath
+    from ._transfer.nixl import has_rdma_hardware as has_rdma_hardware
+    from ._transfer.nixl import nixl_package as nixl_package
+    from ._transfer.paths import default_paths as default_paths
+    from ._transfer.paths import drop_region as drop_region
+    from ._transfer.paths import first_path as first_path
+    from ._transfer.paths import run_transfer as run_transfer
+    from ._transfer.regions import Exposure as Exposure
+    from ._transfer.regions import Region as Region
+    from ._transfer.regions import TransferError as TransferError
+    from ._transfer.regions import expose as expose
+    from ._transfer.regions import this_machine as this_machine
+    from ._transfer.regions import try_drop as try_drop
+    from ._transfer.server import serve_transfers as serve_transfers
+    from ._transfer.spans import Span as Span
+    from ._transfer.spans import span_of as span_of
+    from ._transfer.stream import PathUnavailable as PathUnavailable
+    from ._transfer.stream import Peer as Peer
+    from ._transfer.trees import Layout as Layout
+    from ._transfer.trees import Match as Match
+    from ._transfer.trees import describe_tree as describe_tree
     from ._unpicklable import unpicklable_part as unpicklable_part
 
 _EXPORTS = {
+    "_transfer.nixl": ("has_rdma_hardware", "nixl_package"),
+    "_transfer.trees": ("Layout", "Match", "describe_tree"),
+    "_transfer.server": ("serve_transfers",),
+    "_transfer.paths": ("default_paths", "drop_region", "first_path", "run_transfer"),
+    "_transfer.job": ("Transfer", "TransferPath"),
+    "_transfer.stream": ("PathUnavailable", "Peer"),
+    "_transfer.regions": (
+        "Exposure",
+        "Region",
+        "TransferError",
+        "expose",
+        "this_machine",
+        "try_drop",
+    ),
+    "_transfer.spans": ("Span", "span_of"),
     "_handshake": ("Refused", "admit", "dial", "same_machine"),
     "_credentials": ("Credentials", "Tls", "default_secret"),
     "_schemes": ("Scheme",),

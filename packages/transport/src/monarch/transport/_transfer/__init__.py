@@ -1,0 +1,1 @@
+"""One-sided copies between the memories of processes."""
