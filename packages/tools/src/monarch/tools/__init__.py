@@ -1,0 +1,1 @@
+"""The `monarch` command, and servers of hosts started through TorchX."""

@@ -1,0 +1,1 @@
+"""Servers of hosts on TorchX: what `commands`, `config` and `mesh_spec` are made of."""

@@ -1,0 +1,1 @@
+"""TorchX components: functions that describe a server of hosts."""
