@@ -16,7 +16,7 @@ CACHE = Path(os.environ.get("MONARCH_RIG_CACHE") or Path.home() / ".cache/monarc
 KUBERNETES = CACHE / "kubernetes"
 NEW_SLURM = CACHE / "trixie"
 SLURM_PROGRAMS = [
-    *(f"usr/sbin/{name}" for name in ("slurmctld", "slurmd", "slurmstepd")),
+    *(f"usr/sbin/{name}-wlm" for name in ("slurmctld", "slurmd", "slurmstepd")),
     *(f"usr/bin/{name}" for name in ("sbatch", "scancel", "scontrol", "sinfo", "squeue", "srun")),
 ]
 _PACKAGES = [
@@ -100,6 +100,8 @@ def install_new_slurm(folder):
     (loader,) = libraries.glob("ld-linux-*.so.*")
     search = f"{libraries}/slurm-wlm:{libraries}"
     for program in SLURM_PROGRAMS:
+        # A link in the tree, such as usr/sbin/slurmd, leads to the system's own program.
+        assert (folder / program).resolve().is_relative_to(folder.resolve()), program
         run("patchelf", "--set-interpreter", loader, folder / program)
         run("patchelf", "--force-rpath", "--set-rpath", search, folder / program)
 
