@@ -121,7 +121,7 @@ class Proc(Member):
         order = self.mesh.order
         if self._killed_because is not None:
             system.kill(pid)
-        elif (order["commands"] or order["command"]) and self._timer is None:
+        elif (order["commands"] or order["command"] or order["python"]) and self._timer is None:
             patience = self.mesh.setting("host_spawn_ready_timeout", 30)
             self._kill_after(
                 patience,
