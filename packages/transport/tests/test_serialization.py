@@ -234,7 +234,7 @@ def test_class_that_comes_home_is_untouched():
 
 def test_worker_keeps_class_state_until_the_class_changes(tmp_path):
     script = """
-        import linecache, multiprocessing, traceback
+        import dataclasses, enum, linecache, multiprocessing, traceback, typing
         from monarch.transport import dumps, loads
 
         def work(pipe):
@@ -245,7 +245,8 @@ def test_worker_keeps_class_state_until_the_class_changes(tmp_path):
                     pipe.send(traceback.format_exc())
 
         ours, theirs = multiprocessing.Pipe()
-        multiprocessing.get_context("fork").Process(target=work, args=(theirs,), daemon=True).start()
+        fork = multiprocessing.get_context("fork")
+        fork.Process(target=work, args=(theirs,), daemon=True).start()
 
         def call(obj):
             ours.send(dumps(obj)[0])
@@ -266,6 +267,37 @@ def test_worker_keeps_class_state_until_the_class_changes(tmp_path):
         assert [call(Counter()) for _ in range(2)] == [(1, -2), (2, -4)]
         Counter.step = lambda self: "patched"
         assert call(Counter()) == "patched"
+
+        @dataclasses.dataclass
+        class Data:
+            x: int
+            def step(self):
+                return helper(self.x)
+
+        def helper(x):
+            return x + 1
+
+        assert [call(Data(n)) for n in (1, 2)] == [2, 3]
+        assert dumps(Data(1)) == dumps(Data(1)) and b"_stateless" in dumps(Data(1))[0]
+
+        def helper(x):
+            return x + OFFSET
+
+        for OFFSET in (10, 20):
+            assert call(Data(1)) == 1 + OFFSET
+
+        class Mode(enum.Enum):
+            FAST = 1
+
+        class Pair(typing.NamedTuple):
+            mode: Mode
+            def step(self):
+                return self.mode.name
+
+        assert call(Pair(Mode.FAST)) == "FAST"
+        Pair.step = lambda self: self.mode is Mode.FAST
+        assert call(Pair(Mode.FAST)) is True
+        assert loads(dumps(Pair(Mode.FAST))[0]).mode is Mode.FAST
 
         cell = "class Cell:\\n    def step(self):\\n        return 1 / 0  # in a notebook\\n"
         linecache.cache["cell-7.py"] = len(cell), None, cell.splitlines(True), "cell-7.py"

@@ -21,7 +21,7 @@ from weakref import WeakKeyDictionary
 _defined_here: WeakKeyDictionary[type, tuple[int, int]] = WeakKeyDictionary()  # print, revision
 _received: WeakKeyDictionary[type, int] = WeakKeyDictionary()  # revision
 
-_ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
+ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
 _MAX_PARTS = 20_000
 _PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 
@@ -52,7 +52,7 @@ def _fingerprint(state: object, module: str) -> int:
     parts: list[Any] = [state]
     for part in parts:  # grows as we go
         kind = type(part)
-        if kind in _ATOMS:
+        if kind in ATOMS:
             # Numbers as text, because 1, 1.0 and True hash alike, and so do -1 and -2.
             marks.append(part if kind in (str, bytes) else hex(part) if kind is int else repr(part))
         elif id(part) not in seen and len(parts) < _MAX_PARTS:
@@ -87,7 +87,7 @@ def _parts_of(part: Any, module: str) -> list[Any]:
     if kind is FunctionType:
         inner = [part.__code__, part.__defaults__, part.__kwdefaults__, *(part.__closure__ or ())]
         if part.__globals__.get("__name__") == module:
-            inner += [part.__globals__.get(name) for name in _names_in(part.__code__)]
+            inner += [part.__globals__.get(name) for name in names_in(part.__code__)]
         return inner
     if kind is CellType:
         try:
@@ -110,9 +110,9 @@ def _parts_of(part: Any, module: str) -> list[Any]:
     return [x for x in attributes if type(x) is FunctionType and x.__module__ == module]
 
 
-def _names_in(code: CodeType) -> list[str]:
+def names_in(code: CodeType) -> list[str]:
     nested = (const for const in code.co_consts if type(const) is CodeType)
-    return [*code.co_names, *(name for inner in nested for name in _names_in(inner))]
+    return [*code.co_names, *(name for inner in nested for name in names_in(inner))]
 
 
 def reduce_code(code: CodeType) -> tuple[Any, ...]:

@@ -12,12 +12,13 @@ import struct
 import sys
 from collections import deque
 from collections.abc import Callable, Sequence
+from enum import Enum
 from types import CodeType, FunctionType, SimpleNamespace
 from typing import Any
 
 import cloudpickle
 
-from . import _arrays, _by_value
+from . import _arrays, _by_value, _stateless
 
 Reducer = Callable[[Any], Any]
 
@@ -26,6 +27,7 @@ _SPLIT_FROM = 128 << 10
 # A body is a pickle, which starts with 0x80, or this: zero, and how many trailing buffers hold it.
 _SPLIT = struct.Struct("<BI")
 _MAX_KNOWN_CLASSES = 2048
+_STATELESS_MODULES = {"builtins", "collections", "_collections", "dataclasses", "types", "typing"}
 
 _CLOUD_REDUCERS: dict[type, Reducer] = cloudpickle.Pickler.dispatch_table.maps[0]
 _cloud_override = cloudpickle.Pickler.reducer_override
@@ -97,10 +99,40 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return NotImplemented if reducer is None else reducer(obj)
 
     def _reduce_definition(self, obj: Any) -> Any:
+        if type(obj) is not FunctionType and obj.__module__ == "__main__":
+            return _stateless.reduce_once(obj, _pickle_stateless) or self._reduce_by_value(obj)
+        return self._reduce_by_value(obj)
+
+    def _reduce_by_value(self, obj: Any) -> Any:
         reduced = _cloud_override(self, obj)
         if type(obj) is not FunctionType and reduced is not NotImplemented and len(reduced) == 6:
             return _by_value.with_revision(obj, reduced)
         return reduced
+
+
+class _StatelessPickler(_Pickler):
+    """Pickles one class on its own, and raises `Stateful` if the result could go stale."""
+
+    seal: _stateless.Seal
+
+    def reducer_override(self, obj: Any) -> Any:
+        cls = type(obj)
+        if cls is FunctionType or issubclass(cls, type):
+            reduced = self._reduce_by_value(obj)
+            # Built-in types such as NoneType are reduced too, but without state.
+            if reduced is not NotImplemented and len(reduced) == 6:
+                self.seal.include(obj)
+            return reduced
+        if cls.__module__.partition(".")[0] not in _STATELESS_MODULES and not isinstance(obj, Enum):
+            raise _stateless.Stateful
+        return super().reducer_override(obj)
+
+
+def _pickle_stateless(cls: type, seal: _stateless.Seal) -> bytes:
+    pickler = _StatelessPickler()
+    pickler.seal = seal
+    _dump(pickler, cls)
+    return b"".join(pickler.chunks)
 
 
 _dump = pickle.Pickler.dump
