@@ -67,10 +67,8 @@ def main():
                 print(f"  {label} was skipped: {why}", file=sys.stderr)
             for label, why in result.failed.items():
                 print(f"  {label} failed:\n{why}", file=sys.stderr)
-    cores = len(os.sched_getaffinity(0))
-    print(
-        f"A {args.effort} run on {cores} {platform.machine()} cores, Python {sys.version.split()[0]}"
-    )
+    cores, python = len(os.sched_getaffinity(0)), platform.python_version()
+    print(f"A {args.effort} run on {cores} {platform.machine()} cores, Python {python}")
     print(f"\n{report.table(results, args.markdown)}")
     if args.chart:
         report.chart(results, args.chart)

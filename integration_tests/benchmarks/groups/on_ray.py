@@ -3,8 +3,6 @@
 import os
 import time
 
-os.environ["RAY_ENABLE_ZERO_COPY_TORCH_TENSORS"] = "1"
-
 import ray
 from harness.model import PATIENCE
 

@@ -1,5 +1,6 @@
 """A tensor as an argument, on one host."""
 
+import os
 from functools import partial
 
 from harness.model import MIB, Row, bandwidth, beats, check, reaches
@@ -30,6 +31,8 @@ def on_monarch(nbytes, count, effort):
 
 
 def on_ray(nbytes, count, effort):
+    # Only here, because it makes every worker import torch.
+    os.environ["RAY_ENABLE_ZERO_COPY_TORCH_TENSORS"] = "1"
     from groups.on_ray import get, spawn
 
     (actor,) = spawn()

@@ -21,7 +21,7 @@ state_dict = Row(
 )
 
 
-def reading(hosts, count, tensors=None):
+def reading(hosts, count, tensors=None, backend=None):
     """Read one proc's memory from this one: as a buffer, or as a dict of `tensors` parts."""
     import torch
 
@@ -39,6 +39,8 @@ def reading(hosts, count, tensors=None):
         check((first[0].item(), last[-1].item()), (7, 7))
 
     read(0)
+    if backend:
+        check(handle.backend, backend)
     check(all(torch.all(part == 7) for part in parts), True)
     return bandwidth(read, count, sum(map(len, parts)))
 
@@ -70,7 +72,7 @@ def _(effort):
     from groups import on_monarch
 
     floors.start_in_second_namespace(on_monarch.worker_command(f"tcp://{floors.THERE}:20000"))
-    yield from reading(on_monarch.attach([(floors.THERE, 20000)]), effort(6))
+    yield from reading(on_monarch.attach([(floors.THERE, 20000)]), effort(6), backend="tcp")
 
 
 @remote.case("plain socket", system="floor", needs_network=True)

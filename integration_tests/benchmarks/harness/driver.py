@@ -57,11 +57,13 @@ class Running:
         self._replies, replies = os.pipe()
         arguments = [row.name, label, scale, requests, replies]
         env = {"HOME": str(home), "RAY_TMPDIR": str(home), "RAY_USAGE_STATS_ENABLED": "0"}
+        # An installed package has its bytecode, so a checkout must be allowed to cache its own.
+        env |= {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPATH": str(Path(__file__).parent.parent)}
         with self._log.open("w") as log:
             self._process = subprocess.Popen(
                 [*command, "-m", "harness.child", *map(str, arguments)],
                 cwd=home,
-                env={**os.environ, **env, "PYTHONPATH": str(Path(__file__).parent.parent)},
+                env=os.environ | env,
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
