@@ -1,0 +1,140 @@
+"""Bring values from a mesh to the controller.
+
+Threading: on the calling thread, which waits unless it is given a future.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import torch
+
+from monarch.tensor_engine import _kernels
+from monarch.tensor_engine._controller import state, torch_private
+from monarch.tensor_engine._controller.calls import Call
+from monarch.tensor_engine._controller.future import Future
+from monarch.tensor_engine._controller.references import Reference
+from monarch.tensor_engine._controller.tensor import Tensor
+
+if TYPE_CHECKING:
+    from monarch.tensor_engine._controller.mesh import DeviceMesh
+
+T = TypeVar("T")
+_GROUPS_SHOWN = 4
+
+
+class RanksDisagree(RuntimeError):
+    """A program read one value from a tensor whose processes hold different ones."""
+
+
+def _made_up(leaf: Any) -> Any:
+    if type(leaf) is not Tensor:
+        return None
+    with torch_private.local_torch():
+        return torch.zeros(leaf._handle.spec.shape, dtype=leaf.dtype)
+
+
+def fetch_shard(obj: Any, shard: Mapping[str, int] | None = None, **coords: int) -> Future[Any]:
+    """Return a future of a pytree as one process sees it, with its tensors on the CPU.
+
+    Name the process by every dimension of the mesh, or by none for the first.
+    """
+    if shard is not None and coords:
+        raise TypeError("Give the process as a dict or as keywords, but not both.")
+    leaves, structure = torch_private.tree_flatten(obj)
+    remote = [at for at, leaf in enumerate(leaves) if isinstance(leaf, (Tensor, Reference))]
+    if not remote and state.active_mesh() is None:
+        return Future.of(obj)
+    call = Call("fetch_shard", [leaves[at] for at in remote], {})
+    future = call.fetch(_kernels.identity, shard or coords or None)
+    stand_ins = None if call.engine.backend.computes else [_made_up(leaves[at]) for at in remote]
+    for at in remote:
+        leaves[at] = None  # the future must not keep the shards alive
+
+    def assemble(values: Sequence[Any]) -> Any:
+        for at, value in zip(remote, values if stand_ins is None else stand_ins, strict=True):
+            leaves[at] = value
+        return torch_private.tree_unflatten(leaves, structure)
+
+    return future.map(assemble)
+
+
+def inspect(obj: Any, shard: Mapping[str, int] | None = None, **coords: int) -> Any:
+    """Wait for `fetch_shard`."""
+    return fetch_shard(obj, shard, **coords).result()
+
+
+def show(obj: Any, shard: Mapping[str, int] | None = None, **coords: int) -> Any:
+    """Fetch a tensor and display it with `torchshow`."""
+    try:
+        import torchshow  # type: ignore[import-not-found]
+    except ImportError:
+        raise ImportError("monarch.show needs torchshow: pip install torchshow") from None
+    value = inspect(obj, shard, **coords)
+    with state.no_mesh.activate():
+        return torchshow.show(value)
+
+
+def agreed(
+    what: str,
+    mesh: DeviceMesh,
+    answers: Sequence[T],
+    key: Callable[[T], Hashable] = repr,
+    shown: Callable[[T], str] = repr,
+) -> T:
+    """Return the answer that every process gave, or raise an error that names them."""
+    groups: dict[Hashable, list[int]] = {}
+    for index, answer in enumerate(answers):
+        groups.setdefault(key(answer), []).append(index)
+    if len(groups) == 1:
+        return answers[0]
+    lines = []
+    for indices in list(groups.values())[:_GROUPS_SHOWN]:
+        rank = mesh._shape.rank_at(indices[0])
+        where = ", ".join(f"{dim}={at}" for dim, at in mesh._shape.coordinates(rank).items())
+        more = f" and {len(indices) - 1} more" if len(indices) > 1 else ""
+        lines.append(f"  rank {rank} ({where}){more}: {shown(answers[indices[0]])}\n")
+    raise RanksDisagree(
+        f"The controller needs one {what}, but the ranks disagree:\n{''.join(lines)}"
+        "Combine them with tensor.reduce(...), or look at one with monarch.inspect(tensor, ...)."
+    )
+
+
+def _call(name: str, tensor: Tensor) -> Call:
+    # A read changes nothing, so it may come from any stream.
+    return Call(name, (tensor,), {}, place=tensor._handle.kind.place)
+
+
+def _known(tensor: Tensor) -> torch.Tensor | None:
+    batch = state.local.context.batch
+    return None if batch is not None and batch.records else tensor._handle.value
+
+
+def read_scalar(tensor: Tensor) -> Any:
+    value = _known(tensor)
+    if value is None:
+        call = _call("item", tensor)
+        if call.engine.backend.computes:
+            return agreed("value", call.mesh, call.fetch_all(_kernels.item).result())
+        call.fetch(_kernels.item)
+        value = _made_up(tensor)
+    with torch_private.local_torch():
+        return value.item()
+
+
+def read(tensor: Tensor) -> torch.Tensor:
+    """Return the value of a tensor that is the same on every process, as a plain tensor."""
+    if (known := _known(tensor)) is not None:
+        with torch_private.local_torch():
+            return known.clone()
+    call = _call("read", tensor)
+    first = call.fetch(_kernels.identity)
+    if not call.engine.backend.computes:
+        zeros: torch.Tensor = _made_up(tensor)
+        return zeros
+    if len(call.mesh) > 1:
+        digests = call.fetch_all(_kernels.digest).result()
+        agreed("value", call.mesh, digests, shown=lambda digest: f"contents {digest.hex()[:8]}")
+    value: torch.Tensor = first.result()[0]
+    return value
