@@ -22,6 +22,7 @@ from __future__ import annotations
 import pkgutil
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
 
 import torch
@@ -76,7 +77,8 @@ class Value(NamedTuple):
     at: int
 
 
-class OwnRank(NamedTuple):
+@dataclass(frozen=True)  # not a tuple, so that it is a leaf of a pytree
+class OwnRank:
     """In an op's arguments: the rank, in the backend's shape, that is running the op."""
 
 

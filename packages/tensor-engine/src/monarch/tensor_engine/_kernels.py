@@ -8,6 +8,7 @@ from __future__ import annotations
 import hashlib
 import pickle
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -21,7 +22,8 @@ if TYPE_CHECKING:
 CUDA_STATE_BYTES = 16
 
 
-class Hole(NamedTuple):
+@dataclass(frozen=True)
+class Hole:
     """Where the `at`th argument of an `Apply` goes."""
 
     at: int
@@ -33,9 +35,8 @@ class Apply(NamedTuple):
     frozen: bytes
 
     def __call__(self, *operands: Any) -> Any:
-        function, leaves, structure = pickle.loads(self.frozen)
-        leaves = [operands[leaf.at] if type(leaf) is Hole else leaf for leaf in leaves]
-        args, kwargs = tree_unflatten(leaves, structure)
+        function, arguments = pickle.loads(self.frozen)
+        args, kwargs = tree_map_only(Hole, lambda hole: operands[hole.at], arguments)
         return resolve(function)(*args, **kwargs)
 
 
@@ -121,7 +122,7 @@ class Box:
             else:
                 described.append((None, leaf))
         states = [each.get_state() for each in self.given if isinstance(each, torch.Generator)]
-        return described, self.structure, states
+        return described, tree_unflatten([None] * len(described), self.structure), states
 
 
 def run_boxed(function: str, args: Any, kwargs: Any) -> Box:

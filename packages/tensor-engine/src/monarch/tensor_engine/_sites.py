@@ -14,7 +14,7 @@ from types import CodeType, FrameType
 import torch
 
 _LIBRARIES = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(__file__) + os.sep)
-_DEEPEST = 32
+_DEEPEST = 16
 
 _lock = threading.Lock()
 _stacks: list[tuple[tuple[CodeType, int], ...]] = [()]

@@ -197,7 +197,9 @@ class Call:
             for leaf in self._leaves
         ]
         with torch_private.local_torch():
-            frozen = cloudpickle.dumps((function, leaves, self._structure))
+            frozen = cloudpickle.dumps(
+                (function, torch_private.tree_unflatten(leaves, self._structure))
+            )
         op = Op(
             *(self.name, Apply(frozen), (*map(Slot, range(count)), OwnRank()), {}),
             *(self.mesh._shape, self.stream),

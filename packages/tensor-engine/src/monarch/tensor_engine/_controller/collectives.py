@@ -53,7 +53,7 @@ def _check(
     """Return the dimensions and the shape of the result."""
     if mesh is not None:
         raise NotImplementedError(
-            "Reducing onto another mesh is not implemented. Reduce, then use slice_mesh and to_mesh."
+            "Reducing onto another mesh is not implemented. Reduce, then use to_mesh."
         )
     names = tensor.mesh._dims(dims) or tensor.mesh.names
     if reduction not in REDUCTIONS:

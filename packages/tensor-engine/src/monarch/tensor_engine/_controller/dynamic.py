@@ -62,7 +62,7 @@ def ask_workers(
     else:
         asking.fetch(Box.describe)
         found = _imagine(plan, operands, template)
-    described, structure, states = found
+    described, skeleton, states = found
     with torch_private.local_torch():
         for generator, advanced in zip(generators, states, strict=True):
             generator.set_state(advanced)
@@ -85,4 +85,4 @@ def ask_workers(
                 results[output.leaf] = opened[output.leaf]
             else:
                 rebind(results[output.leaf], opened[output.leaf]._handle)
-    return torch_private.tree_unflatten(results, structure)
+    return torch_private.tree_unflatten(results, torch_private.tree_flatten(skeleton)[1])

@@ -35,37 +35,48 @@ def _edge(value: Edge) -> GradientEdge:
     return value if isinstance(value, GradientEdge) else get_gradient_edge(value)
 
 
-def _first_needs(roots: Sequence[GradientEdge], wanted: Sequence[GradientEdge]) -> dict[Any, int]:
-    """For each node that some wanted gradient depends on, the first such gradient."""
-    feeders: dict[Any, list[Any]] = {edge.node: [] for edge in roots}
+def _feeders(roots: Sequence[GradientEdge]) -> dict[Any, list[tuple[Any, int, int]]]:
+    """For each node of a graph, what sends to it: (node, its output, the input that it feeds)."""
+    feeders: dict[Any, list[tuple[Any, int, int]]] = {edge.node: [] for edge in roots}
     pending = list(feeders)
     while pending:
         node = pending.pop()
-        for child, _ in node.next_functions:
+        for output, (child, position) in enumerate(node.next_functions):
             if child is not None:
                 if child not in feeders:
                     feeders[child] = []
                     pending.append(child)
-                feeders[child].append(node)
-    first: dict[Any, int] = {}
-    for index, edge in enumerate(wanted):
-        pending = [edge.node] if edge.node in feeders else []
-        while pending:
-            node = pending.pop()
-            if node not in first:
-                first[node] = index
-                pending += feeders[node]
-    return first
+                feeders[child].append((node, output, position))
+    return feeders
 
 
 class _Backward:
     def __init__(self, roots: list[Edge], wanted: list[Edge], grad_roots: list[Any]) -> None:
         self._roots, self._grad_roots = roots, grad_roots
         self._wanted = [_edge(each) for each in wanted]
-        self._first = _first_needs([_edge(root) for root in roots], self._wanted)
-        self._ready: dict[int, Any] = {
-            at: None for at, edge in enumerate(self._wanted) if edge.node not in self._first
-        }
+        starts = [_edge(root) for root in roots]
+        feeders = _feeders(starts)
+        self._ready: dict[int, Any] = {}
+        # A gradient with one source is taken as it leaves there. Waiting for it to reach its own
+        # node would commit autograd to running that node next.
+        self._sources: dict[int, tuple[Any, int]] = {}
+        self._first: dict[Any, int] = {}  # the first gradient that needs each node
+        for at, edge in enumerate(self._wanted):
+            node = edge.node
+            if node not in feeders:
+                self._ready[at] = None
+                continue
+            sources = [each[:2] for each in feeders[node] if each[2] == edge.output_nr]
+            special = hasattr(node, "variable") or any(node is start.node for start in starts)
+            if len(sources) == 1 and not special and not torch_private.has_hooks(wanted[at]):
+                self._sources[at] = sources[0]
+                node = sources[0][0]
+            pending = [node]
+            while pending:
+                if (node := pending.pop()) not in self._first:
+                    self._first[node] = at
+                    pending += [each[0] for each in feeders[node]]
+        self._reached = [at for at in range(len(wanted)) if at not in self._ready]
         self._awaited = 0
         self._to_helper: SimpleQueue[bool] = SimpleQueue()
         self._to_caller: SimpleQueue[BaseException | None] = SimpleQueue()
@@ -82,12 +93,22 @@ class _Backward:
                 raise _Abandoned
             state.local.context.batch = self._caller.batch
 
+    def _left(self, at: int, output: int, grads: Sequence[Any], _: Any) -> None:
+        self._arrived(at, grads[output])
+
+    def _hook(self, at: int) -> Any:
+        if at in self._sources:
+            node, output = self._sources[at]
+            return node.register_hook(functools.partial(self._left, at, output))
+        node, position = self._wanted[at][:2]
+        return torch_private.hook_edge(node, position, functools.partial(self._arrived, at))
+
     def _run(self, mesh: Any) -> None:
         context = state.local.context
         context.batch, context.stream = self._caller.batch, self._caller.stream
-        reached = [at for at, edge in enumerate(self._wanted) if edge.node in self._first]
+        reached = self._reached
         numbers = {node: torch_private.sequence_number(node) for node in self._first}
-        hooks = []
+        hooks: list[Any] = []
         error = None
         try:
             for node, number in numbers.items():
@@ -96,10 +117,7 @@ class _Backward:
                     node.metadata[state.NODE_PLACE] = self._origin.place_of(node)
                     band = len(self._wanted) - self._first[node]
                     torch_private.set_sequence_number(node, band * _PRIORITY_BAND + number)
-            for at in reached:
-                node, position = self._wanted[at][:2]
-                hook = functools.partial(self._arrived, at)
-                hooks.append(torch_private.hook_edge(node, position, hook))
+            hooks += map(self._hook, reached)
             with state.modes_for(mesh):
                 grads = torch.autograd.grad(
                     self._roots,  # type: ignore[arg-type]

@@ -110,6 +110,11 @@ def issue(info: OpInfo, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     signature = tuple(key)
     plan = plans.cache.get(signature)
     if plan is None:
+        if plans.UNSENDABLE in signature:
+            raise TypeError(
+                f"An argument of {info.name} cannot be pickled, so the op cannot go to a mesh. "
+                "Make that object, and call the op, inside a monarch.remote function."
+            )
         plan = _plan(info, args, kwargs, place, operands)
         plans.store(signature, plan)
 

@@ -28,6 +28,7 @@ GENERAL, FRESH, IN_PLACE, VIEW = range(4)
 
 cache: dict[tuple[Any, ...], Plan] = {}
 
+UNSENDABLE = object()
 _PLAIN = (type(None), str, torch.dtype, torch.device, torch.layout, torch.memory_format)
 
 
@@ -63,8 +64,8 @@ def encode(value: Any, loose: bool, lists: bool, key: list[Any], operands: list[
     else:
         try:
             key.append(pickle.dumps(value))
-        except Exception as error:
-            raise TypeError(f"A {kind.__name__} cannot be sent to a mesh: {error}") from None
+        except Exception:
+            key.append(UNSENDABLE)  # which matters only if the op turns out to run on a mesh
 
 
 def template(value: Any, loose: bool, lists: bool, operands: list[Any]) -> Any:

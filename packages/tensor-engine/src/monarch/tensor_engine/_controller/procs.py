@@ -122,7 +122,7 @@ def python_local_mesh(*, gpus: int | None = None, hosts: int = 1) -> DeviceMesh:
         extension.wait(procs.stop())
         raise
     root._engine.after_close.append(lambda: extension.wait(procs.stop()))
-    return root.slice(**{name: 0 for name in root.names if name not in ("host", "gpu")})
+    return root
 
 
 @contextlib.contextmanager

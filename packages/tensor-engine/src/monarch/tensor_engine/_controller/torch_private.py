@@ -100,6 +100,10 @@ def set_sequence_number(node: Any, number: int) -> None:
     node._set_sequence_nr(number)
 
 
+def has_hooks(tensor: object) -> bool:
+    return bool(getattr(tensor, "_backward_hooks", None))
+
+
 def hook_edge(node: Any, position: int, hook: Callable[[Any], None]) -> Any:
     """Call `hook` with the gradient that reaches an edge, even if its node is not then run."""
     if hasattr(node, "variable"):
