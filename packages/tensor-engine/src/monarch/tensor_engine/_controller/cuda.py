@@ -14,6 +14,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
@@ -40,6 +41,7 @@ _FULL_PRECISION = """
     linalg_vector_norm
 """.split()  # noqa: SIM905
 _FROM_DATA = (torch.tensor, torch.as_tensor, torch.asarray)
+_INDEXING = (torch.Tensor.__getitem__, torch.Tensor.__setitem__)
 _PARSE = torch_private.parse_to
 
 
@@ -57,6 +59,17 @@ def without_cuda(args: Any, kwargs: dict[str, Any], positional: bool = False) ->
     return args, kwargs
 
 
+def _index_on_cpu(index: Any) -> Any:
+    """Torch would make the list in `x[[0, 2]]` a tensor on the device of `x`, with no data."""
+    if type(index) is tuple:
+        return tuple(_index_on_cpu(list(i) if type(i) is tuple else i) for i in index)
+    if type(index) is list and any(i is None or type(i) in (slice, Tensor) for i in index):
+        return index
+    if isinstance(index, (list, range, np.ndarray)):
+        return torch.as_tensor(index, dtype=None if len(index) else torch.long, device="cpu")
+    return index
+
+
 class _CudaMode(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
@@ -72,6 +85,8 @@ class _CudaMode(TorchFunctionMode):
                 {"dtype": args[0].dtype, "device": "cuda", **(kwargs or {})},
             )
             args = args[1:]
+        if func in _INDEXING and type(args[0]) is Tensor and args[0].is_cuda:
+            return func(args[0], _index_on_cpu(args[1]), *args[2:])
         if not kwargs or func is _PARSE:
             return func(*args, **(kwargs or {}))
         if func in _FROM_DATA and _is_cuda(kwargs.get("device")):

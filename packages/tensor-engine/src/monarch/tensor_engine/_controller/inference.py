@@ -19,7 +19,7 @@ import torch
 
 from monarch.tensor_engine._commands import Slot, TensorSpec, Value, fill
 from monarch.tensor_engine._controller import state, torch_private
-from monarch.tensor_engine._controller.ops import SIZED_FACTORIES, OpInfo
+from monarch.tensor_engine._controller.ops import METADATA_QUERIES, SIZED_FACTORIES, OpInfo
 from monarch.tensor_engine._kernels import spec_of
 
 _REHEARSAL_ELEMENTS = 1 << 10
@@ -168,7 +168,7 @@ def infer(question: Question) -> Inference | None:
         if found := _shortcut(question):
             return found
         try:
-            return question.run(fake_tensor, faking)
+            found = question.run(fake_tensor, faking)
         except torch_private.NEEDS_DATA:
             return None
         except Exception as error:
@@ -183,6 +183,9 @@ def infer(question: Question) -> Inference | None:
             if isinstance(error, NotImplementedError) or "no fake impl" in str(error):
                 return None
             raise
+        # A fake kernel can only guess at a result that is not a tensor.
+        guessed = any(result.value is not None for result in found.results)
+        return None if guessed and question.info.base not in METADATA_QUERIES else found
 
 
 def placeholders(template: Any) -> list[int]:

@@ -57,20 +57,19 @@ def _may_travel(plan: Plan, at: int, tensor: torch.Tensor) -> bool:
     return base in _INDEXING and at > 0 and state.local.context.mesh is None
 
 
-def _admit(plan: Plan, place: Place, operands: Sequence[Any]) -> list[Handle | None]:
+def _admit(plan: Plan, place: Place, operands: Sequence[Any], written: Sequence[int]) -> None:
     handles = [each._handle if type(each) is Tensor else None for each in operands]
     refused = [
         (at, checks.LOCAL_TENSOR) for at in plan.plain if not _may_travel(plan, at, operands[at])
     ]
-    checks.admit(plan.question.info.name, place, handles, plan.written, refused)
-    return handles
+    checks.admit(plan.question.info.name, place, handles, written, refused)
 
 
 def _plan(info: OpInfo, args: Any, kwargs: Any, place: Place, operands: Sequence[Any]) -> Plan:
     place.engine.require_open()
     asked = plans.question(info, args, kwargs)
     plan = Plan(asked, place, operands)
-    _admit(plan, place, operands)
+    _admit(plan, place, operands, ())
     device = asked.kwargs.get("device")
     if device is not None and device.type == "cuda" and not place.engine.uses_cuda():
         raise RuntimeError(
@@ -125,7 +124,7 @@ def issue(info: OpInfo, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     watched = [t for t in tensors if t._handle.storage is not None and t._handle.storage.watched]
     values = _constants(plan, operands) if watched and len(watched) == len(tensors) else None
     if watched or plan.plain or place is not plan.place:
-        _admit(plan, place, operands)
+        _admit(plan, place, operands, plan.written)
     if not plan.id:
         return ask_workers(plan, args, kwargs, operands)
     return _send(plan, operands, values)

@@ -25,6 +25,12 @@ _HIDDEN_WRITES = {
 }
 _HIDDEN_VIEWS = frozenset({"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"})
 
+METADATA_QUERIES = frozenset(
+    """
+    is_same_size is_pinned _fused_sdp_choice _scaled_dot_product_flash_attention
+    _scaled_dot_product_cudnn_attention
+    """.split()  # noqa: SIM905
+)
 SIZED_FACTORIES = frozenset({"empty", "zeros", "ones", "full", "rand", "randn"})
 
 # Besides pointwise and foreach ops: those whose numbers cannot change the metadata of the result.
@@ -67,13 +73,15 @@ class OpInfo:
         self.is_view = returns_alias or self.base in _HIDDEN_VIEWS
         self.reshapes = torch.Tag.inplace_view in op.tags
         self.random = torch.Tag.nondeterministic_seeded in op.tags
-        self.waits = self.base in _CHECKS
+        self.waits = self.base in _CHECKS or torch.Tag.data_dependent_output in op.tags
         self.builtin = op.namespace == "aten"
         self.foreach = self.base.startswith("_foreach_")
         elementwise = self.builtin and (self.foreach or torch.Tag.pointwise in op.tags)
         #: Numbers travel with each command, so that a changing learning rate hits the cache.
         self.loose = elementwise or self.base in _LOOSE
-        self.rehearsed = (elementwise or self.base in _REHEARSED) and not self.random
+        self.rehearsed = (elementwise or self.base in _REHEARSED) and not (
+            self.random or self.waits
+        )
         self.handler = handlers.get(op)
         if self.handler is None and torch_private.is_composite(op):
             self.handler = handlers["composite"]

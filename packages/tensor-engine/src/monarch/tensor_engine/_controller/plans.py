@@ -98,7 +98,7 @@ class Plan:
     """How to issue one op, for one signature, at one place."""
 
     __slots__ = (
-        *("form", "id", "kind", "kinds", "op", "place", "plain"),
+        *("farewell", "form", "id", "kind", "kinds", "op", "place", "plain"),
         *("question", "reshaped", "results", "structure", "written"),
     )
 
@@ -152,7 +152,8 @@ class Plan:
         )
         if not (self.plain or self.reshaped):
             self._choose_form(single)
-        self.id = new_refs()
+        ref = new_refs()
+        self.farewell, self.id = Forget(ref), ref  # at exit, a finaliser has no globals
         self.place.queue.append(Define(self.id, self.op))
 
     def _choose_form(self, single: bool) -> None:
@@ -168,7 +169,7 @@ class Plan:
 
     def __del__(self) -> None:
         if self.id:
-            self.place.queue.append(Forget(self.id))
+            self.place.queue.append(self.farewell)
 
 
 def store(key: tuple[Any, ...], plan: Plan) -> None:

@@ -14,8 +14,6 @@ import traceback
 from collections.abc import Iterator
 from typing import Any
 
-import torch
-
 from monarch import tracing
 from monarch.actor import ProcMesh, extension, this_host
 from monarch.tensor_engine._controller import engine
@@ -114,14 +112,14 @@ def python_local_mesh(*, gpus: int | None = None, hosts: int = 1) -> DeviceMesh:
 
     `gpus` defaults to the number of GPUs here, or to 1 if there are none.
     """
-    count = (torch.cuda.device_count() or 1) if gpus is None else gpus
+    count = extension.local_gpu_count() if gpus is None else gpus
     procs = this_host().spawn_procs(per_host={"host": hosts, "gpu": count})
     try:
         root = _root_mesh(procs, dedicated=True)
     except BaseException:
-        extension.wait(procs.stop())
+        extension.block_on(procs.stop())
         raise
-    root._engine.after_close.append(lambda: extension.wait(procs.stop()))
+    root._engine.after_close.append(lambda: extension.block_on(procs.stop()))
     return root
 
 

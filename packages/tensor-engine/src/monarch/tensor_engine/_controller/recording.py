@@ -221,7 +221,8 @@ class _Recording:
         engine = self._engine
         if engine is not None:
             if not self.id:
-                self.id = new_refs()
+                self._farewell = Forget(new_refs())
+                self.id = self._farewell.id
                 engine.queue.append(Record(self.id, tuple(self._commands)))
             out = new_refs(len(self._results))
             made: list[Handle] = []
@@ -244,7 +245,7 @@ class _Recording:
 
     def __del__(self) -> None:
         if self.id and self._engine is not None:
-            self._engine.queue.append(Forget(self.id))
+            self._engine.queue.append(self._farewell)
 
 
 def _key_part(leaf: Any) -> Hashable:

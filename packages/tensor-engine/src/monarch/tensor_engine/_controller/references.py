@@ -34,8 +34,7 @@ class Reference:
             self.dropped = True
             self.mesh._engine.queue.append(self.ref)
 
-    def __del__(self) -> None:
-        Reference.drop(self)
+    __del__ = drop
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         if self.ref is not None:
