@@ -23,7 +23,7 @@ import pkgutil
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias, cast
 
 import torch
 
@@ -297,11 +297,10 @@ def resolve(function: str | Callable[..., Any]) -> Callable[..., Any]:
     if not isinstance(function, str):
         return function
     if not function.startswith("torch.ops."):
-        found: Callable[..., Any] = pkgutil.resolve_name(function)
-        return found
+        return cast("Callable[..., Any]", pkgutil.resolve_name(function))
     namespace, name, overload = function.split(".")[2:]
-    found = getattr(getattr(getattr(torch.ops, namespace), name), overload)
-    return found
+    packet = getattr(getattr(torch.ops, namespace), name)
+    return cast("Callable[..., Any]", getattr(packet, overload))
 
 
 def fill(template: Any, operands: Sequence[Any], lookup: Callable[[int], Any], rank: int) -> Any:

@@ -44,7 +44,7 @@ def one(output: Output) -> Outcome:
     return Outcome((None,), _LEAF, (output,))
 
 
-def fingerprint(value: Any) -> Hashable:
+def fingerprint(value: Any) -> object:
     """Return something that is equal for equal arguments, and stays as it is."""
     kind = type(value)
     if kind in (float, complex):
@@ -129,7 +129,7 @@ class Call:
         return problems
 
     def key(self) -> Hashable:
-        def part(leaf: Any) -> Hashable:
+        def part(leaf: Any) -> object:
             if type(leaf) is Tensor:
                 return leaf._handle.spec, leaf.requires_grad
             return (type(leaf), leaf.ref) if _is_operand(leaf) else fingerprint(leaf)
@@ -201,10 +201,15 @@ class Call:
                 (function, torch_private.tree_unflatten(leaves, self._structure))
             )
         op = Op(
-            *(self.name, Apply(frozen), (*map(Slot, range(count)), OwnRank()), {}),
-            *(self.mesh._shape, self.stream),
-            tuple((at, handle and handle.spec) for at, handle in enumerate(self._handles)),
-            *(outcome.outputs, outcome.mutates),
+            self.name,
+            Apply(frozen),
+            (*map(Slot, range(count)), OwnRank()),
+            {},
+            self.mesh._shape,
+            self.stream,
+            tuple((at, h.spec if h else None) for at, h in enumerate(self._handles)),
+            outcome.outputs,
+            outcome.mutates,
             bool(outcome.outputs) and outcome.structure.is_leaf(),
             torch.get_default_dtype(),
         )
@@ -231,7 +236,9 @@ class Call:
                 continue
             base = made.get(-1 if output.sibling is None else output.sibling)
             base = base if output.alias is None else self._handles[output.alias]
-            made[at] = Handle(out + at, self._place.kind(output.spec), base and base.viewed())
+            made[at] = Handle(
+                out + at, self._place.kind(output.spec), base.viewed() if base else None
+            )
             leaves[output.leaf] = wrap(made[at])
         records = context.batch is not None and context.batch.records
         self.engine.emit(

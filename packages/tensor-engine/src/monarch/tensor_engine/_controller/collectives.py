@@ -87,9 +87,15 @@ def _emit(
     fresh: bool,
 ) -> None:
     command = Reduce(
-        *(line_site(sys._getframe(1)), place.mesh._shape, place.stream, *how),
-        *(tuple(h.ref for h in inputs), tuple(h.spec for h in inputs)),
-        *(tuple(h.ref for h in outputs), tuple(h.spec for h in outputs), fresh),
+        line_site(sys._getframe(1)),
+        place.mesh._shape,
+        place.stream,
+        *how,
+        tuple(h.ref for h in inputs),
+        tuple(h.spec for h in inputs),
+        tuple(h.ref for h in outputs),
+        tuple(h.spec for h in outputs),
+        fresh,
     )
     if fresh:
         place.engine.emit(command, how, inputs, (), outputs)
@@ -230,8 +236,14 @@ class MeshSliceTensor:
         place = target._place(origin.stream if stream is None else stream._id)
         result = Handle(new_refs(), place.kind(_dense(source.spec.shape, source.spec)))
         command = Transfer(
-            *(line_site(sys._getframe(1)), source.ref, self.slicing._shape, origin.stream),
-            *(result.ref, target._shape, place.stream, result.spec),
+            line_site(sys._getframe(1)),
+            source.ref,
+            self.slicing._shape,
+            origin.stream,
+            result.ref,
+            target._shape,
+            place.stream,
+            result.spec,
         )
         origin.engine.emit(command, self.slicing._shape, [source], (), [result])
         context = state.local.context

@@ -101,4 +101,4 @@ class _MeshMode(torch_private.DispatchMode):
 
 
 Tensor.__torch_dispatch__ = classmethod(dispatch)  # type: ignore[assignment]
-state.modes["dispatch"] = _MeshMode()
+state.modes["dispatch"] = _MeshMode()  # type: ignore[no-untyped-call]

@@ -63,8 +63,17 @@ def upload(tensor: torch.Tensor, place: Place, split: Mapping[str, int] | None =
     shape = place.mesh._shape
     args: tuple[Any, ...] = (Value(0), shape, dict(split), OwnRank()) if split else (Value(0),)
     op = Op(
-        *("distribute", _kernels.shard if split else torch.clone, args, {}, shape, place.stream),
-        *((), (Output(0, spec),), (), True, torch.get_default_dtype()),
+        "distribute",
+        _kernels.shard if split else torch.clone,
+        args,
+        {},
+        shape,
+        place.stream,
+        (),
+        (Output(0, spec),),
+        (),
+        True,
+        torch.get_default_dtype(),
     )
     handle = Handle(new_refs(), place.kind(spec))
     command = Run(op, line_site(sys._getframe(1)), handle.ref, (value,))

@@ -13,7 +13,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from monarch.tensor_engine._commands import Backend, Command, Fetch, Label
 from monarch.tensor_engine._controller import state, torch_private
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from monarch.tensor_engine._controller.handles import Handle
     from monarch.tensor_engine._controller.mesh import DeviceMesh
 
+T = TypeVar("T")
 _BATCH = 1024
 _QUIET = 0.001
 _LINGER = 0.5
@@ -147,7 +148,7 @@ class Engine:
         del self.queue[: len(batch)]
         return batch
 
-    def _hand_over(self, method: Any, *args: Any) -> Any:
+    def _hand_over(self, method: Callable[..., T], *args: Any) -> T:
         self._sending = True
         try:
             with torch_private.local_torch():
@@ -208,9 +209,7 @@ class Engine:
                 self.queue.append(fetch)
                 self.flush()
                 return None
-            future: concurrent.futures.Future[list[Any]]
-            future = self._hand_over(self.backend.fetch, fetch)
-            return future
+            return self._hand_over(self.backend.fetch, fetch)
 
     def close(self) -> None:
         with self._lock:

@@ -239,6 +239,6 @@ def grad_function(fn: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(fn)
     def call(*args: Any, **kwargs: Any) -> Any:
-        return _GradFunction.apply(functools.partial(fn, **kwargs), *args)
+        return _GradFunction.apply(functools.partial(fn, **kwargs), *args)  # type: ignore[no-untyped-call]
 
     return call

@@ -52,8 +52,13 @@ class Kind:
         self.spec = spec
         self.lazy_bits = spec.conj or spec.neg
         self.wrapper_args = (
-            *(spec.shape, spec.stride, spec.offset, None),
-            *(spec.dtype, torch.strided, _DEVICES[spec.device]),
+            spec.shape,
+            spec.stride,
+            spec.offset,
+            None,
+            spec.dtype,
+            torch.strided,
+            _DEVICES[spec.device],
         )
 
 

@@ -169,8 +169,16 @@ def _alias(handle: Handle, site: int) -> Handle:
     place, spec = handle.kind.place, handle.spec
     alias = Handle(new_refs(), handle.kind, handle.viewed())
     op = Op(
-        *("aten.alias.default", "torch.ops.aten.alias.default", (Slot(0),), {}),
-        *(place.mesh._shape, place.stream, ((0, spec),), (Output(0, spec, 0),), (), True),
+        "aten.alias.default",
+        "torch.ops.aten.alias.default",
+        (Slot(0),),
+        {},
+        place.mesh._shape,
+        place.stream,
+        ((0, spec),),
+        (Output(0, spec, 0),),
+        (),
+        True,
     )
     place.engine.emit(Run(op, site, alias.ref, (handle.ref,)), op, [handle], (), [alias])
     return alias
@@ -201,7 +209,7 @@ def _send(plan: Plan, operands: list[Any], values: list[Any] | None) -> Any:
         what = (plan.op, [v for v, o in zip(wire, operands, strict=True) if type(o) is not Tensor])
         plan.place.engine.emit(command, what, [*reads, *aliases.values()], writes, made, plan)
 
-    results = [
+    results: list[Any] = [
         value if spec is None else None if same is None else operands[same]
         for spec, value, same, _ in plan.results
     ]

@@ -98,8 +98,19 @@ class Plan:
     """How to issue one op, for one signature, at one place."""
 
     __slots__ = (
-        *("farewell", "form", "id", "kind", "kinds", "op", "place", "plain"),
-        *("question", "reshaped", "results", "structure", "written"),
+        "farewell",
+        "form",
+        "id",
+        "kind",
+        "kinds",
+        "op",
+        "place",
+        "plain",
+        "question",
+        "reshaped",
+        "results",
+        "structure",
+        "written",
     )
 
     def __init__(self, asked: Question, place: Place, operands: Sequence[Any]) -> None:
@@ -146,9 +157,17 @@ class Plan:
         )
         single = self.structure.is_leaf()
         self.op = Op(
-            *(info.name, info.function, asked.args, asked.kwargs),
-            *(self.place.mesh._shape, self.place.stream, inputs, tuple(outputs)),
-            *(self.written, single, torch.get_default_dtype()),
+            info.name,
+            info.function,
+            asked.args,
+            asked.kwargs,
+            self.place.mesh._shape,
+            self.place.stream,
+            inputs,
+            tuple(outputs),
+            self.written,
+            single,
+            torch.get_default_dtype(),
         )
         if not (self.plain or self.reshaped):
             self._choose_form(single)

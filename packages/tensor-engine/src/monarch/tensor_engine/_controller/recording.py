@@ -131,10 +131,9 @@ class _Recording:
         recorder = _Recorder()
         try:
             with recorder.entered():
-                wrappers = [
-                    wrap(formal).requires_grad_(tensor.requires_grad)
-                    for formal, tensor in zip(formals, given, strict=True)
-                ]
+                wrappers = [wrap(formal) for formal in formals]
+                for wrapper, tensor in zip(wrappers, given, strict=True):
+                    wrapper.requires_grad_(tensor.requires_grad)
                 leaves, self._structure = torch_private.tree_flatten(run(wrappers))
             self._study(recorder, formals, leaves)
         finally:
@@ -171,8 +170,12 @@ class _Recording:
         firsts = aliasing(handles)
         self._results = [
             _Result(
-                *(leaf, handle.ref, handle.kind, owners.get(id(handle.shared()))),
-                *(firsts[at] if firsts[at] != at else None, handle.shared().nbytes),
+                leaf,
+                handle.ref,
+                handle.kind,
+                owners.get(id(handle.shared())),
+                firsts[at] if firsts[at] != at else None,
+                handle.shared().nbytes,
             )
             for at, (leaf, handle) in enumerate(zip(returned, handles, strict=True))
         ]
@@ -248,7 +251,7 @@ class _Recording:
             self._engine.queue.append(self._farewell)
 
 
-def _key_part(leaf: Any) -> Hashable:
+def _key_part(leaf: Any) -> object:
     if type(leaf) is Tensor:
         return leaf._handle.kind, leaf.requires_grad
     if isinstance(leaf, Reference):
@@ -272,9 +275,15 @@ def _compiled(function: Callable[P, R], verify: bool) -> Callable[P, R]:
         handles = [tensor._handle for tensor in given]
         checks.admit(name, None, handles, (), checks.needing_grad(given))
         key = (
-            *(structure, tuple(map(_key_part, leaves)), tuple(aliasing(handles))),
-            *(context.mesh, context.stream, torch.is_grad_enabled(), torch.get_default_dtype()),
-            *(torch.is_autocast_enabled("cpu"), torch.is_autocast_enabled("cuda")),
+            structure,
+            tuple(map(_key_part, leaves)),
+            tuple(aliasing(handles)),
+            context.mesh,
+            context.stream,
+            torch.is_grad_enabled(),
+            torch.get_default_dtype(),
+            torch.is_autocast_enabled("cpu"),
+            torch.is_autocast_enabled("cuda"),
         )
 
         def run(formals: list[Tensor]) -> Any:

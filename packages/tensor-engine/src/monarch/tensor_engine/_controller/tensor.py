@@ -170,7 +170,7 @@ class Tensor(torch.Tensor):
             return format(self.detach().item(), spec)
         return object.__format__(self, spec)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         spec = self._handle.spec
         notes = ", requires_grad=True" * self.requires_grad + ", dropped=True" * self.dropped
         return (
@@ -212,7 +212,7 @@ class Tensor(torch.Tensor):
         self._dress(copy, deepcopy({k: v for k, v in vars(self).items() if k != "_handle"}, memo))
         if self.grad is not None:
             copy.grad = deepcopy(self.grad, memo)
-        return copy  # type: ignore[no-any-return]
+        return copy
 
 
 def wrap(handle: Handle) -> Tensor:
