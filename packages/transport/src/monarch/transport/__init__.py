@@ -12,13 +12,23 @@ if TYPE_CHECKING:
     from ._address import listen as listen
     from ._arrays import keep_cuda_tensors_when as keep_cuda_tensors_when
     from ._buffers import take_buffer as take_buffer
+    from ._connection import Buffers as Buffers
+    from ._connection import Connection as Connection
     from ._credentials import Credentials as Credentials
     from ._credentials import Tls as Tls
     from ._credentials import default_secret as default_secret
+    from ._frames import FIRST_FREE_FLAG as FIRST_FREE_FLAG
+    from ._frames import FIRST_FREE_KIND as FIRST_FREE_KIND
+    from ._frames import REPLY as REPLY
+    from ._frames import Frame as Frame
     from ._handshake import Refused as Refused
     from ._handshake import admit as admit
     from ._handshake import dial as dial
     from ._handshake import same_machine as same_machine
+    from ._parcel import Parcel as Parcel
+    from ._poller import Poller as Poller
+    from ._poller import Timer as Timer
+    from ._poller import Waiter as Waiter
     from ._schemes import Scheme as Scheme
     from ._serialize import add_reducer as add_reducer
     from ._serialize import dumps as dumps
@@ -51,6 +61,10 @@ if TYPE_CHECKING:
     from ._unpicklable import unpicklable_part as unpicklable_part
 
 _EXPORTS = {
+    "_connection": ("Buffers", "Connection"),
+    "_frames": ("FIRST_FREE_FLAG", "FIRST_FREE_KIND", "REPLY", "Frame"),
+    "_parcel": ("Parcel",),
+    "_poller": ("Poller", "Timer", "Waiter"),
     "_transfer.nixl": ("has_rdma_hardware", "nixl_package"),
     "_transfer.trees": ("Layout", "Match", "describe_tree"),
     "_transfer.server": ("serve_transfers",),

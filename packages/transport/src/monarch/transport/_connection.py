@@ -205,6 +205,7 @@ class Connection:
         # Peek, deliver, then consume: wherever a signal interrupts this, nothing is lost.
         if events != _IN or self._partial or self._chunk_left:
             return False
+        nested_waits = self._poller.nested_waits
         try:
             whole, used = decode(self._recv(_READ_SIZE, _PEEK))
         except (BlockingIOError, ConnectionError):
@@ -214,6 +215,8 @@ class Connection:
                 return False
         for frame in whole:
             self._on_frame(self, frame, None)
+        if self._poller.nested_waits != nested_waits:
+            return True  # A signal handler has read the socket since the peek.
         return used > 0 and len(self._recv(used)) == used
 
     def _unpack(self, frame: Frame) -> None:
@@ -263,14 +266,10 @@ class Connection:
             )
         if self._slabs is None:
             self._slabs = SlabReader()
-        self._buffers = self._slabs.open(descriptor, fd, self._release_later)
+        self._buffers = self._slabs.open(descriptor, fd, self._release)
 
-    def _release_later(self, lease: int, reusable: bool) -> None:
-        # A finaliser may run while its own thread holds the outbox's lock.
-        if not self.closed:
-            frame = encode(frames.RELEASE, token=lease, rank=reusable)
-            if not self._outbox.try_post(frame):
-                self._poller.call_soon(partial(self.post, frame, True))
+    def _release(self, lease: int, reusable: bool) -> None:
+        self.post(encode(frames.RELEASE, token=lease, rank=reusable), True)
 
     def _end_leases(self) -> None:
         while self._leases:

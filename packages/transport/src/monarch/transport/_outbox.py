@@ -10,9 +10,10 @@ import os
 import select
 import socket
 import struct
-from _thread import allocate_lock
 from collections import deque
+from collections.abc import Callable
 from itertools import starmap
+from threading import RLock
 from typing import TypeAlias
 
 from ._poller import Poller
@@ -34,8 +35,10 @@ class Outbox:
 
     def __init__(self, poller: Poller) -> None:
         self._poller = poller
-        self._lock = allocate_lock()
+        # Re-entrant, because a finaliser or a signal handler may send while its thread does.
+        self._lock = RLock()
         self._socket: socket.socket | None = None
+        self._send: Callable[[bytes], int] = len
         self._clear = False
         self._closed = False
         self._writing: list[bytes | memoryview] = []
@@ -57,29 +60,23 @@ class Outbox:
 
     def post(self, frame: bytes, may_pass: bool = False) -> None:
         """Send one frame. With `may_pass`, it need not wait for bulk data posted earlier."""
+        sent: list[int] = []
         with self._lock:
+            write = map(self._send, (frame,))
             if not self._clear:
                 if not self._closed:
                     lane = self._passing if may_pass and self._has_bulk else self._queue
                     lane.append(((frame,), None))
                 return
-            sent: list[int] = []
             try:
                 # One C call writes and records it, so no signal can come between.
-                sent.extend(map(self._send, (frame,)))
+                sent.extend(write)
             except OSError:
                 pass  # A full socket is drained later; a broken one is the reader's to report.
             finally:
                 if not sent or sent[0] != len(frame):
                     self._writing.append(frame[sum(sent) :])
                     self._ask_to_drain()
-
-    def try_post(self, frame: bytes) -> bool:
-        """Post a frame that may pass, unless that could mean waiting for this same thread."""
-        if self._lock.locked():
-            return False
-        self.post(frame, True)
-        return True
 
     def post_with_fd(self, frames: bytes, fd: int) -> None:
         """Send `frames` with a copy of `fd`, which stays the caller's."""
@@ -141,7 +138,7 @@ class Outbox:
 
     def abandon(self) -> None:
         """Close in a forked child, where the lock may be held by a thread that is gone."""
-        self._lock = allocate_lock()
+        self._lock = RLock()
         self._discard()
 
     def _ask_to_drain(self) -> None:

@@ -102,6 +102,7 @@ class Poller:
         self.leader: Waiter | None = None
         self.urgent: set[Waiter] = set()
         self.step_back = False
+        self.nested_waits = 0
         self._epoll = select.epoll()
         self._poll = self._epoll.poll
         self._sources: dict[int, Source] = {}
@@ -179,7 +180,6 @@ class Poller:
 
     def stop(self) -> None:
         """Make `run` return, and wait for the thread that `start` made."""
-        self.interrupt()
         self._stopped = True
         os.eventfd_write(self._alarm, 1)
         self._ring()
@@ -203,6 +203,9 @@ class Poller:
         has given up the role, which spares that thread a hand-off on every message.
         """
         if self.lead(waiter, timeout):
+            return
+        if self._is_reading(waiter.thread):
+            self._wait_nested(waiter, timeout)
             return
         if urgent:
             self.urgent.add(waiter)
@@ -246,6 +249,26 @@ class Poller:
                 if self._asleep or self.urgent or self._chores:
                     self._ring()
 
+    def _is_reading(self, thread: int) -> bool:
+        leader = self.leader
+        if leader is not None:
+            return leader.thread == thread
+        return self._thread is not None and self._thread.ident == thread
+
+    def _wait_nested(self, waiter: Waiter, timeout: float | None) -> None:
+        if not waiter.is_main:
+            raise RuntimeError(
+                "A finaliser cannot wait for a reply here, because it interrupted the thread "
+                "that reads replies. Send the message without waiting."
+            )
+        # A signal handler waits while the code it interrupted holds the role.
+        self.nested_waits += 1
+        try:
+            if not waiter.woken:
+                self._turn(-1.0 if timeout is None else min(timeout, _LONGEST_POLL))
+        finally:
+            self.interrupt()
+
     def _turn(self, timeout: float) -> None:
         if self._timers:
             timeout = self._until_timer(timeout)
@@ -257,7 +280,7 @@ class Poller:
                 except Exception:
                     sys.excepthook(*sys.exc_info())
             elif fd == self._alarm and not self._stopped:
-                os.eventfd_read(fd)
+                self._silence_alarm()
         while self._chores:
             _run(self._chores.popleft())
         while self._timers and self._timers[0][0] <= monotonic():
@@ -280,11 +303,17 @@ class Poller:
             elif fd == self._alarm:
                 if self._chores or self._stopped:
                     return False
-                os.eventfd_read(fd)
+                self._silence_alarm()
                 if self._chores:
                     self.interrupt()
                     return False
         return True
+
+    def _silence_alarm(self) -> None:
+        try:
+            os.eventfd_read(self._alarm)
+        except BlockingIOError:
+            pass  # A nested wait read it.
 
     def _until_timer(self, timeout: float) -> float:
         due = min(max(self._timers[0][0] - monotonic(), 0.0), _LONGEST_POLL)

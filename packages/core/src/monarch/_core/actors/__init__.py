@@ -1,0 +1,1 @@
+"""Actors, their endpoints and the messages between them."""

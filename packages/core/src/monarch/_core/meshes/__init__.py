@@ -1,0 +1,1 @@
+"""Host, proc and actor meshes."""

@@ -1,0 +1,1 @@
+"""One process's place in the program: its links, its start and its end."""

@@ -1,0 +1,1 @@
+"""Who is told when something fails, and what follows."""

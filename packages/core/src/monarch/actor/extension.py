@@ -1,0 +1,79 @@
+"""What a plugin may use besides `monarch.actor`. See the manual's page on plugins."""
+
+from typing import TYPE_CHECKING, Any
+
+from monarch._core import plugins as _plugins
+from monarch._core.actors.delivery import IncomingCall
+from monarch._core.actors.payload import OutgoingCall, outgoing_call
+from monarch._core.futures.future import Promise, block_on
+from monarch._core.mesh_trait import MeshTrait
+from monarch._core.meshes.actor_mesh import ActorMesh
+from monarch._core.meshes.bootstrap import BootstrapCommand
+from monarch._core.meshes.classic import local_gpu_count
+from monarch._core.meshes.introspection import (
+    acknowledge,
+    addresses_of,
+    local_actors,
+    procs_of,
+    root_of,
+    shape_of,
+    spawn_service,
+    view_of,
+)
+from monarch._core.meshes.starting import local_procs
+from monarch._core.runtime.hooks import (
+    annotators,
+    at_exit,
+    before_send,
+    endpoint_failed,
+    interceptors,
+    proc_lost,
+)
+from monarch._core.settings import get as setting
+from monarch._core.shape import Shape, Slice
+
+if TYPE_CHECKING:
+    from monarch._core.host.child import bootstrap_proc
+
+__all__ = [
+    "ActorMesh",
+    "BootstrapCommand",
+    "IncomingCall",
+    "MeshTrait",
+    "OutgoingCall",
+    "Promise",
+    "Shape",
+    "Slice",
+    "acknowledge",
+    "addresses_of",
+    "annotators",
+    "at_exit",
+    "before_send",
+    "block_on",
+    "bootstrap_proc",
+    "endpoint_failed",
+    "interceptors",
+    "local_actors",
+    "local_gpu_count",
+    "local_procs",
+    "outgoing_call",
+    "proc_lost",
+    "procs_of",
+    "root_of",
+    "setting",
+    "shape_of",
+    "spawn_service",
+    "view_of",
+]
+
+# Loaded on first use, so that a proc does not pay for them.
+_LAZY = {
+    "bootstrap_proc": "monarch._core.host.child",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _LAZY:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return _plugins.resolve(f"{_LAZY[name]}:{name}")
