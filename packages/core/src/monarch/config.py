@@ -10,6 +10,9 @@ from monarch._core.configure import (
     parametrize_config_pointwise,
 )
 
+prefix_python_logs_with_actor = True
+"""Whether the records that actors log in this process start with `[actor=NAME] `."""
+
 __all__ = [
     "clear_runtime_config",
     "configure",
@@ -18,4 +21,5 @@ __all__ = [
     "get_runtime_config",
     "parametrize_config",
     "parametrize_config_pointwise",
+    "prefix_python_logs_with_actor",
 ]

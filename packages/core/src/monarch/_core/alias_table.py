@@ -52,7 +52,7 @@ ALIASES: dict[str, dict[str, str]] = {
     "monarch._src.actor.v1.proc_mesh": _PROC_MESH,
     "monarch._src.spmd": {"*": "monarch.spmd"},
     "monarch._src.spmd.actor": _from("monarch.spmd", "SPMDActor"),
-    f"{_BINDINGS}.channel": _actor("ChannelTransport"),
+    f"{_BINDINGS}.channel": _actor("ChannelAddr ChannelTransport"),
     f"{_BINDINGS}.config": {"*": "monarch.config"},
     f"{_BINDINGS}.proc": _actor("ProcId Uid"),
     f"{_BINDINGS}.proc_mesh": _actor("ProcEvent"),

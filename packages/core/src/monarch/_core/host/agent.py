@@ -15,7 +15,7 @@ import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from monarch.transport._poller import Poller
+from monarch.transport import Poller
 
 from . import system
 from .guests import Door

@@ -64,8 +64,6 @@ def become_proc(
 
 def bootstrap_proc() -> NoReturn:
     """Serve as the proc that this program was started to be. Bootstrap commands end here."""
-    from monarch.transport import _frames
-
     handover = os.environ.pop(_HANDOVER, None)
     if handover is None:
         raise RuntimeError(
@@ -74,7 +72,6 @@ def bootstrap_proc() -> NoReturn:
         )
     address, incarnation, rank, control, order_fd = pickle.loads(bytes.fromhex(handover))
     try:
-        os.write(control, _frames.encode(_frames.CONTROL, body=pickle.dumps(("booted",))))
         order = _read_order(order_fd)
     except OSError as error:
         raise RuntimeError(

@@ -88,15 +88,14 @@ class Controller(NamedTuple):
         _, failed, (body, buffers) = self._visit(
             lambda me: ("tell", (me[0], "client"), ("run", me, work)), timeout
         )
-        outcome = loads(body, list(map(memoryview, buffers)))
+        outcome = loads(body, [memoryview(buffer) for buffer in buffers])
         if failed:
             raise outcome
         return outcome
 
     def _visit(self, request: Callable[[Any], object], timeout: float | None) -> Any:
         """Send what `request` makes of our address as a guest, and return the answer."""
-        from monarch.transport._connection import Connection
-        from monarch.transport._poller import Poller
+        from monarch.transport import Connection, Poller
 
         answers: list[Any] = []
 

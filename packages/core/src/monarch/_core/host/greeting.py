@@ -16,10 +16,7 @@ from collections.abc import Callable
 from threading import Thread
 from typing import Any, TypeVar
 
-from monarch.transport._address import Address
-from monarch.transport._credentials import Credentials
-from monarch.transport._handshake import Refused, dial
-from monarch.transport._poller import Poller
+from monarch.transport import Address, Credentials, Poller, Refused, dial
 
 T = TypeVar("T")
 

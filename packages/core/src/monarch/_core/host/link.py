@@ -14,9 +14,7 @@ import socket
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from monarch.transport._address import Address
-from monarch.transport._connection import Connection
-from monarch.transport._credentials import Credentials
+from monarch.transport import Address, Connection, Credentials
 
 from .member import Message
 

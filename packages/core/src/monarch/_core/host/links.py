@@ -17,9 +17,7 @@ from functools import partial
 from time import monotonic
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from monarch.transport._address import Address
-from monarch.transport._credentials import Credentials
-from monarch.transport._handshake import Refused, same_machine
+from monarch.transport import Address, Credentials, Refused, same_machine
 
 from . import greeting, system
 from .link import Link

@@ -8,7 +8,7 @@ from __future__ import annotations
 import os
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from monarch.transport._connection import Connection
+from monarch.transport import Connection
 
 if TYPE_CHECKING:
     from .session import Session

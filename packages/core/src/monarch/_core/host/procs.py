@@ -19,7 +19,7 @@ from .forker import Forker, key_of
 from .member import Address, Life, Member
 
 if TYPE_CHECKING:
-    from monarch.transport._poller import Timer
+    from monarch.transport import Timer
 
     from .session import Reply, Session
 

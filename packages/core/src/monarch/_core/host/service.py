@@ -13,14 +13,13 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from monarch.transport._credentials import Credentials
-from monarch.transport._handshake import Refused, admit, same_machine
+from monarch.transport import Credentials, Refused, admit, same_machine
 
 from . import greeting
 from .session import Reply, Session
 
 if TYPE_CHECKING:
-    from monarch.transport._poller import Timer
+    from monarch.transport import Timer
 
     from .agent import Agent
 

@@ -9,7 +9,7 @@ import os
 from typing import TYPE_CHECKING, TypeAlias
 
 if TYPE_CHECKING:
-    from monarch.transport._credentials import Credentials
+    from monarch.transport import Credentials
 
 Pem: TypeAlias = "str | os.PathLike[str] | None"
 
@@ -18,7 +18,7 @@ TRUST_ALL = "trust_all_connections"
 
 def credentials_from(private_key: Pem, ca: Pem, secret: bytes | str | None) -> Credentials:
     """Check the arguments. The default secret is left for `with_secret` to fetch."""
-    from monarch.transport._credentials import Credentials, Tls
+    from monarch.transport import Credentials, Tls
 
     key = secret.encode() if isinstance(secret, str) else secret
     if private_key is None and ca in (None, TRUST_ALL):
@@ -37,7 +37,7 @@ def with_secret(credentials: Credentials, *, dialling: bool) -> Credentials:
     """Return the credentials for a network address, reading the default secret if need be."""
     from dataclasses import replace
 
-    from monarch.transport._credentials import default_secret
+    from monarch.transport import default_secret
 
     if credentials.secret is not None or credentials.tls is not None:
         return credentials

@@ -89,7 +89,7 @@ def _start(
     idle_timeout: float | None = None,
     command: tuple[str, Sequence[str] | None, Mapping[str, str | None] | None] | None = None,
 ) -> LocalAgent:
-    from monarch.transport._address import Address, listen
+    from monarch.transport import Address, listen
 
     where = Address.parse(address)
     credentials = credentials_from(private_key, ca, secret)

@@ -101,7 +101,8 @@ class Printer:
         self._starting = Lock()
         self._thread: Thread | None = None
         self._streams: dict[Source, _Stream] = {}
-        self._streamed: dict[str, float | None] = {}
+        self._labelled: dict[str, bool] = {}
+        self._periods: dict[str, float | None] = {}
         self._windows: dict[str, _Window] = {}
         self._due: dict[object, tuple[float, Callable[[], object]]] = {}
         self._printed: dict[str, int] = {}
@@ -123,9 +124,8 @@ class Printer:
 
         def apply() -> None:
             self._close_window(uid)
-            self._streamed.pop(uid, None)
-            if streamed:
-                self._streamed[uid] = window
+            self._labelled[uid] = streamed
+            self._periods[uid] = window if streamed else None
 
         self._work.put(apply)
 
@@ -157,7 +157,7 @@ class Printer:
     def _print(self, host: str, piece: Piece) -> None:
         source, dropped, data, last = piece
         stream = self._streams.get(source) or self._streams.setdefault(source, _Stream(source))
-        stream.labelled = host != self._host or stream.number == 1 or stream.uid in self._streamed
+        stream.labelled = host != self._host or self._labelled.get(stream.uid, stream.number == 1)
         if dropped:
             stream.partial = ""
             stream.decoder.reset()
@@ -195,7 +195,7 @@ class Printer:
         if "\r" in text:
             # A progress bar: show what a terminal would be left with.
             lines = [line.rstrip("\r").rpartition("\r")[2] for line in lines]
-        if seconds := self._streamed.get(stream.uid):
+        if seconds := self._periods.get(stream.uid):
             window = self._windows.setdefault(stream.uid, _Window(stream.name))
             for line in lines:
                 window.add(stream.number, stream.rank, line)
