@@ -76,7 +76,7 @@ class Wrong(Exception):
 
 
 def survey(count, samples_each, only=None):
-    """Print a line for each op. Importing the samples changes torch, so this has its own process."""
+    """Print a line for each op. Importing the samples changes torch, so this runs apart."""
     import torch
     from torch.testing._internal.common_methods_invocations import op_db
 

@@ -92,6 +92,11 @@ def lazy_conjugates():
     return x, x.imag, x * 2, x.clone()
 
 
+def tensors_as_numbers():
+    x = torch.arange(4)
+    return torch.tensor([x[1], x[3]]), torch.tensor([x[1] / 2]), torch.zeros(x[2]), x[: x[2]]
+
+
 def split_by_a_tensor():
     return torch.arange(6).tensor_split(torch.tensor([1, 4]))
 
@@ -141,6 +146,7 @@ def constants_follow_writes():
         *(views_share_writes, metadata_changes_in_place, out_arguments, numbers_keep_their_types),
         *(shapes_from_data, lazy_conjugates, split_by_a_tensor, seeded_generator),
         *(second_derivative, inference_mode, autocast, constants_follow_writes),
+        tensors_as_numbers,
     ],
 )
 def test_a_program_gives_what_it_gives_in_plain_torch(mesh, program):
@@ -189,6 +195,8 @@ def test_refusals_name_their_cause(mesh):
             torch.ones(2, 3) @ torch.ones(2, 3)
         with pytest.raises(RuntimeError, match="have no GPU|CUDA"):
             x.cuda()
+        with pytest.raises(NotImplementedError, match="on the workers"):
+            x.apply_(abs)
         x.drop()
         assert view.dropped
         with pytest.raises(TypeError, match=r"(?s)DROPPED.*is dropped at.*x\.drop\(\)"):
@@ -228,6 +236,13 @@ def test_a_failure_names_the_line_and_spares_other_tensors(mesh):
         with pytest.raises(monarch.RemoteException, match=r"(?s)picked = table.*out of range"):
             inspect(picked + 1)
         assert table.tolist() == [0, 1, 2]
+
+
+def test_a_remote_function_may_change_a_constant_unannounced(mesh):
+    with mesh.activate():
+        x = torch.tensor(1.0)
+        monarch.remote(lambda x: x.add_(1), propagate="inspect")(x)
+        assert x.item() == 2
 
 
 def test_save_load_and_deepcopy(mesh):

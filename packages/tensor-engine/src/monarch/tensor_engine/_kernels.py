@@ -72,6 +72,9 @@ def item(tensor: torch.Tensor) -> Any:
     return tensor.item()
 
 
+READERS = (identity, digest, item)
+
+
 def coordinate(shape: Shape, dims: Sequence[str], rank: int) -> torch.Tensor:
     at, sizes, index = shape.coordinates(rank), shape.sizes, 0
     for dim in dims:

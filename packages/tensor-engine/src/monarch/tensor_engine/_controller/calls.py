@@ -18,7 +18,7 @@ from monarch.tensor_engine._controller.future import Future
 from monarch.tensor_engine._controller.handles import Handle, Place
 from monarch.tensor_engine._controller.references import Reference
 from monarch.tensor_engine._controller.tensor import Tensor, wrap
-from monarch.tensor_engine._kernels import Apply, Hole, spec_of
+from monarch.tensor_engine._kernels import READERS, Apply, Hole, spec_of
 from monarch.tensor_engine._sites import stack_site
 
 if TYPE_CHECKING:
@@ -190,6 +190,10 @@ class Call:
             checks.admit(self.name, self._place, self._handles, outcome.mutates)
             written = [self.operands[at] for at in outcome.mutates]
             torch.autograd.graph.increment_version([t for t in written if type(t) is Tensor])
+        if function not in READERS:
+            for handle in self._handles:
+                if handle is not None and handle.storage is not None:
+                    handle.storage.forget_value()  # it may write without having said so
         count = len(self.operands)
         holes = map(Hole, range(count))
         leaves = [

@@ -108,7 +108,10 @@ def _call(name: str, tensor: Tensor) -> Call:
 
 def _known(tensor: Tensor) -> torch.Tensor | None:
     batch = state.local.context.batch
-    return None if batch is not None and batch.records else tensor._handle.value
+    if tensor._handle.value is None or (batch is not None and batch.records):
+        return None
+    tensor._handle.shared().age = 0
+    return tensor._handle.value
 
 
 def read_scalar(tensor: Tensor) -> Any:

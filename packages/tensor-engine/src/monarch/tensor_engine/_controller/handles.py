@@ -65,7 +65,7 @@ class Kind:
 class Storage:
     """What the views of one allocation share. Most tensors never need one."""
 
-    __slots__ = ("dropped", "loans", "nbytes", "refs", "value", "via", "watched")
+    __slots__ = ("age", "dropped", "loans", "nbytes", "refs", "value", "via", "watched")
 
     def __init__(self, nbytes: int) -> None:
         self.nbytes = nbytes
@@ -75,6 +75,7 @@ class Storage:
         self.loans: tuple[Loan, ...] = ()
         self.via: Loan | None = None  # the loan that this is the borrower's side of
         self.value: torch.Tensor | None = None  # a small constant that the controller knows
+        self.age = 0  # how many ops it has been followed through since it was last read
 
     def refresh(self) -> None:
         known = self.value is not None
@@ -116,9 +117,9 @@ class Handle:
     def value(self) -> torch.Tensor | None:
         return None if self.storage is None else self.storage.value
 
-    def remember(self, value: torch.Tensor) -> None:
+    def remember(self, value: torch.Tensor, age: int = 0) -> None:
         storage = self.shared()
-        storage.value, storage.watched = value, True
+        storage.value, storage.age, storage.watched = value, age, True
 
     def drop(self, site: int) -> None:
         """Free this tensor and all its views now."""

@@ -24,6 +24,8 @@ from monarch.tensor_engine._sites import line_site
 
 #: The most elements of a constant that the controller keeps its own copy of.
 CONSTANT_ELEMENTS = 64
+# Following a constant costs several times what an op does, so stop if nothing reads it.
+_UNREAD_OPS = 8
 _INDEXING = frozenset({"index", "index_put", "index_put_", "_index_put_impl_"})
 
 
@@ -144,6 +146,9 @@ def _constants(plan: Plan, operands: Sequence[Any]) -> list[Any] | None:
 
 
 def _mirror(plan: Plan, operands: Sequence[Any], values: list[Any], results: list[Any]) -> None:
+    age = 1 + max(each._handle.shared().age for each in operands if type(each) is Tensor)
+    if age > _UNREAD_OPS:
+        return
     asked = plan.question
     args, kwargs = fill((asked.args, asked.kwargs), values, lambda value: value, 0)
     # If it fails here it fails on the workers too, and a fetch reports that.
@@ -151,10 +156,10 @@ def _mirror(plan: Plan, operands: Sequence[Any], values: list[Any], results: lis
         computed = asked.info.op(*args, **kwargs)
         leaves = [computed] if plan.op.single else torch_private.tree_leaves(computed)
         for at in plan.written:
-            operands[at]._handle.remember(values[at])
+            operands[at]._handle.remember(values[at], age)
         for result, leaf in zip(results, leaves, strict=True):
             if type(result) is Tensor and result.dtype is leaf.dtype:
-                result._handle.remember(leaf)
+                result._handle.remember(leaf, age)
 
 
 def snapshot(tensor: torch.Tensor) -> torch.Tensor:

@@ -21,7 +21,8 @@ from monarch.tensor_engine._controller.mesh import DeviceMesh, connect
 from monarch.tensor_engine._controller.state import MeshActivation
 from monarch.tensor_engine._controller.tensor import Tensor
 from monarch.tensor_engine._errors import DeviceException, RemoteException
-from monarch.tensor_engine._worker.backend import ProcBackend
+from monarch.tensor_engine._remote import actors
+from monarch.tensor_engine._worker.backend import ProcBackend, is_reading_events
 
 _ATTRIBUTE = "_tensor_engine_mesh"
 _lock = threading.Lock()
@@ -46,6 +47,8 @@ def _running() -> list[engine.Engine]:
 
 
 def _before_send(mesh: object) -> None:
+    if is_reading_events():
+        return
     for each in list(engine.live):
         if each.queue and not each.holds and each.backend.computes:
             each.flush_quietly()
@@ -71,6 +74,7 @@ def _at_exit() -> None:
 
 @functools.cache
 def _join_runtime() -> None:
+    actors.install()
     extension.before_send.append(_before_send)
     extension.at_exit.append(_at_exit)
     tracing.settle_hooks.append(_settle)

@@ -128,7 +128,8 @@ def _unpack(
             torch.arange(count), batch_sizes, batch_first, count, total_length
         )
     table = torch.cat([data, data.new_full((1, *data.shape[1:]), padding)])
-    return table[upload(rows, data._handle.kind.place)], lengths
+    place = data._handle.kind.place
+    return table[upload(rows, place)], upload(lengths, place)
 
 
 def _split_at(proceed: Callable[..., Any], tensor: Any, indices: Any, *rest: Any) -> Any:
@@ -189,6 +190,11 @@ def _set_rng_state(original: Callable[..., Any], new_state: torch.Tensor) -> Non
     call.run(_kernels.set_rng_state, NOTHING)
 
 
+def _fast_path(original: Callable[[], bool]) -> bool:
+    # In eval mode that path turns a padded batch into a nested tensor.
+    return original() and state.active_mesh() is None
+
+
 @functools.cache
 def install() -> None:
     torch_private.allow_foreach(Tensor)
@@ -196,6 +202,7 @@ def install() -> None:
     torch_private.intercept("_pad_packed_sequence", _unpack)
     torch_private.intercept("tensor_split.tensor_indices_or_sections", _split_at)
     torch_private.around_backward(_backward)
+    torch_private.replace("get_fastpath_enabled", (torch.backends.mha,), _fast_path)
     torch_private.around_seeding(_seed)
     torch_private.replace("get_rng_state", (torch, torch.random), _get_rng_state)
     torch_private.replace("set_rng_state", (torch, torch.random), _set_rng_state)

@@ -145,6 +145,34 @@ class Tensor(torch.Tensor):
 
         return read(self)
 
+    # `torch.tensor([a, b])` converts its items with dispatch turned off, so these cannot use it.
+
+    def item(self) -> Any:
+        from monarch.tensor_engine._controller.fetching import read_scalar
+
+        return read_scalar(self) if self.numel() == 1 else super().item()
+
+    def __float__(self) -> float:
+        return float(self.item()) if self.numel() == 1 else super().__float__()
+
+    def __complex__(self) -> complex:
+        return complex(self.item()) if self.numel() == 1 else super().__complex__()
+
+    def __bool__(self) -> bool:
+        return bool(self.item()) if self.numel() == 1 else super().__bool__()
+
+    def __index__(self) -> int:
+        whole = not (self.is_floating_point() or self.is_complex())
+        return int(self.item()) if whole and self.numel() == 1 else super().__index__()
+
+    def _no_memory(self, *args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError(
+            "This needs the tensor's memory, which is on the workers. Do it in a monarch.remote "
+            "function, or on the plain tensor that monarch.inspect gives."
+        )
+
+    apply_ = map_ = map2_ = share_memory_ = __dlpack__ = _no_memory
+
     def tolist(self) -> Any:
         value = self._read()
         with torch_private.local_torch():
@@ -162,12 +190,9 @@ class Tensor(torch.Tensor):
         array.flags.writeable = False
         return array
 
-    def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
-        raise BufferError("A distributed tensor has no memory here. Use monarch.inspect(tensor).")
-
     def __format__(self, spec: str) -> str:
         if self.dim() == 0 and spec:
-            return format(self.detach().item(), spec)
+            return format(self.item(), spec)
         return object.__format__(self, spec)
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
