@@ -48,6 +48,28 @@ def test_a_bad_value_changes_nothing(bad):
     assert config.get_runtime_config() == {}
 
 
+def test_the_default_transport_reads_back_as_an_enum_and_travels_as_text():
+    from monarch.actor import ChannelTransport
+
+    assert config.get_global_config()["default_transport"] is ChannelTransport.Unix
+    config.configure(default_transport=ChannelTransport.TcpWithLocalhost)
+    assert config.get_global_config()["default_transport"] is ChannelTransport.TcpWithLocalhost
+    assert settings.snapshot()["default_transport"] == "TcpWithLocalhost"
+
+
+def test_a_proc_starts_with_its_spawners_settings(patience):
+    from monarch.actor import Actor, endpoint, this_host
+
+    class Reader(Actor):
+        @endpoint
+        def read(self):
+            return config.get_runtime_config()
+
+    with config.configured(cleanup_timeout="90s"):
+        procs = this_host().spawn_procs()
+    assert procs.spawn("r", Reader).read.call_one().get(patience) == {"cleanup_timeout": "1m 30s"}
+
+
 def test_an_unknown_key_warns_and_suggests():
     with pytest.warns(UserWarning, match="invalid configuration key.*mean 'cleanup_timeout'"):
         config.configure(cleanup_timout="1s")

@@ -9,6 +9,7 @@ def _actor(names: str) -> dict[str, str]:
     return _from("monarch.actor", names)
 
 
+_CONTEXT = "monarch._core.actors.context"
 _SHAPE = _from("monarch._core.shape", "Extent Point Shape Slice")
 _MESH_SHAPE = {
     **_SHAPE,
@@ -17,13 +18,12 @@ _MESH_SHAPE = {
 }
 _ACTOR_MESH = {
     "*": "monarch.actor",
-    "ActorMesh": "monarch.actor.extension:ActorMesh",
-    "ActorMeshRef": "monarch.actor.extension:ActorMesh",
+    "ActorMeshRef": "monarch.actor:ActorMesh",
+    "MonarchContext": "monarch.actor:Context",
+    **_from(_CONTEXT, "Instance"),
     **_MESH_SHAPE,
 }
-_PROC_MESH = _actor(
-    "ProcMesh HostMesh proc_mesh local_proc_mesh sim_proc_mesh get_or_spawn_controller"
-)
+_PROC_MESH = _actor("ProcMesh HostMesh proc_mesh local_proc_mesh get_or_spawn_controller")
 _FUTURE = {"Future": "monarch.actor:Future", "ActorFuture": "monarch.actor:Future"}
 _HOST_MESH = _actor("HostMesh this_host this_proc default_bootstrap_cmd")
 _BINDINGS = "monarch._rust_bindings.monarch_hyperactor"
@@ -54,7 +54,12 @@ ALIASES: dict[str, dict[str, str]] = {
     "monarch._src.spmd.actor": _from("monarch.spmd", "SPMDActor"),
     f"{_BINDINGS}.channel": _actor("ChannelAddr ChannelTransport"),
     f"{_BINDINGS}.config": {"*": "monarch.config"},
-    f"{_BINDINGS}.proc": _actor("ProcId Uid"),
+    f"{_BINDINGS}.proc": _from(_CONTEXT, "ActorId ProcId"),
+    f"{_BINDINGS}.context": _from(_CONTEXT, "Instance"),
+    f"{_BINDINGS}.host_mesh": _from("monarch.actor.extension", "BootstrapCommand"),
+    f"{_BINDINGS}.mailbox": {
+        "UndeliverableMessageEnvelope": "monarch._core.supervision.failure:UndeliverableMessage"
+    },
     f"{_BINDINGS}.proc_mesh": _actor("ProcEvent"),
     f"{_BINDINGS}.shape": _SHAPE,
     f"{_BINDINGS}.supervision": _actor("MeshFailure SupervisionError"),

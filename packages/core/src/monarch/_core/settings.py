@@ -88,6 +88,10 @@ def _plain(key: str, value: Any) -> Any:
 
 
 def _shown(key: str, value: Any) -> Any:
+    if key == "default_transport":
+        from monarch._core.host.channels import ChannelTransport
+
+        return ChannelTransport.__members__.get(value, value)
     return durations.render(value) if key in _durations else value
 
 
