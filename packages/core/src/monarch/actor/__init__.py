@@ -1,5 +1,6 @@
 """Actors, and the meshes of hosts and processes that they run on."""
 
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from monarch._core import plugins as _plugins
@@ -26,12 +27,20 @@ from monarch._core.meshes.host_mesh import HostMesh, this_host
 from monarch._core.meshes.proc_mesh import ProcMesh, this_proc
 from monarch._core.runtime.client import shutdown_context
 from monarch._core.shape import Extent, Point
+from monarch._core.supervision.deadlock import DeadlockError
 from monarch._core.supervision.failure import MeshFailure
 from monarch._core.supervision.faults import unhandled_fault_hook
 from monarch._core.supervision.monitor import ProcEvent
 from monarch._core.value_mesh import ValueMesh
 
 if TYPE_CHECKING:
+    from monarch._core.host.channels import ChannelAddr, ChannelTransport, enable_transport
+    from monarch._core.host.worker import (
+        run_worker_loop_forever,
+        run_worker_loop_until_shutdown,
+        start_worker_loop_forever,
+    )
+    from monarch._core.meshes.attaching import attach_to_workers
     from monarch._core.tracing.otel import get_meter, span, traced
 
 __all__ = [
@@ -40,7 +49,10 @@ __all__ = [
     "ActorError",
     "ActorMesh",
     "Channel",
+    "ChannelAddr",
+    "ChannelTransport",
     "Context",
+    "DeadlockError",
     "Endpoint",
     "Extent",
     "Future",
@@ -56,12 +68,14 @@ __all__ = [
     "ValueMesh",
     "as_completed",
     "as_endpoint",
+    "attach_to_workers",
     "concurrent_endpoint",
     "context",
     "current_actor_name",
     "current_rank",
     "current_size",
     "default_bootstrap_cmd",
+    "enable_transport",
     "endpoint",
     "get_meter",
     "get_or_spawn_controller",
@@ -70,9 +84,12 @@ __all__ = [
     "proc_mesh",
     "ranked_port",
     "returns_future",
+    "run_worker_loop_forever",
+    "run_worker_loop_until_shutdown",
     "send",
     "shutdown_context",
     "span",
+    "start_worker_loop_forever",
     "this_host",
     "this_proc",
     "traced",
@@ -82,6 +99,13 @@ __all__ = [
 
 # Loaded on first use, so that a proc does not pay for them.
 _LAZY = {
+    "ChannelAddr": "monarch._core.host.channels",
+    "ChannelTransport": "monarch._core.host.channels",
+    "enable_transport": "monarch._core.host.channels",
+    "attach_to_workers": "monarch._core.meshes.attaching",
+    "run_worker_loop_forever": "monarch._core.host.worker",
+    "run_worker_loop_until_shutdown": "monarch._core.host.worker",
+    "start_worker_loop_forever": "monarch._core.host.worker",
     "get_meter": "monarch._core.tracing.otel",
     "span": "monarch._core.tracing.otel",
     "traced": "monarch._core.tracing.otel",
@@ -91,6 +115,8 @@ _LAZY = {
 def __getattr__(name: str) -> Any:
     if name in _LAZY:
         return _plugins.resolve(f"{_LAZY[name]}:{name}")
+    if name in ("config", "extension"):
+        return import_module("monarch.config" if name == "config" else f"{__name__}.{name}")
     if name.startswith("_"):
         raise AttributeError(f"module 'monarch.actor' has no attribute {name!r}")
     return _plugins.member("actor", name)

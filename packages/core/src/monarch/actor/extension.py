@@ -34,13 +34,18 @@ from monarch._core.shape import Shape, Slice
 
 if TYPE_CHECKING:
     from monarch._core.host.child import bootstrap_proc
+    from monarch._core.host.controllers import Controller, ProcInfo, live_controllers
+    from monarch._core.meshes.host_mesh import host_named
+    from monarch._core.meshes.live import live_proc_meshes, live_procs
 
 __all__ = [
     "ActorMesh",
     "BootstrapCommand",
+    "Controller",
     "IncomingCall",
     "MeshTrait",
     "OutgoingCall",
+    "ProcInfo",
     "Promise",
     "Shape",
     "Slice",
@@ -52,7 +57,11 @@ __all__ = [
     "block_on",
     "bootstrap_proc",
     "endpoint_failed",
+    "host_named",
     "interceptors",
+    "live_controllers",
+    "live_proc_meshes",
+    "live_procs",
     "local_actors",
     "local_gpu_count",
     "local_procs",
@@ -68,6 +77,12 @@ __all__ = [
 
 # Loaded on first use, so that a proc does not pay for them.
 _LAZY = {
+    "Controller": "monarch._core.host.controllers",
+    "ProcInfo": "monarch._core.host.controllers",
+    "live_controllers": "monarch._core.host.controllers",
+    "live_procs": "monarch._core.meshes.live",
+    "live_proc_meshes": "monarch._core.meshes.live",
+    "host_named": "monarch._core.meshes.host_mesh",
     "bootstrap_proc": "monarch._core.host.child",
 }
 

@@ -126,6 +126,8 @@ def kill(pid: int, *, group_only: bool = False) -> None:
 
 def end_descendants() -> None:
     """Kill and reap all that is below this subreaper. Each death hands us the next generation."""
+    signal.set_wakeup_fd(-1)
+    os.closerange(3, 8)  # The caller is exiting, and listing children takes a descriptor.
     while True:
         for pid in children():
             kill(pid)

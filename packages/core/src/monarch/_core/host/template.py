@@ -26,6 +26,7 @@ from .launch import FIRST_FD
 
 MAX_MESSAGE = 8192
 _FDS_PER_PROC = 4
+_FIRST_RECHECK_MS, _LAST_RECHECK_MS = 10, 60_000
 
 
 def channel() -> tuple[socket.socket, socket.socket]:
@@ -64,6 +65,7 @@ class _Template:
         self._agent = agent
         self._pid = os.getpid()
         self._tickets: dict[int, int] = {}
+        self._recheck_after: int | None = None
         self._signals = system.signal_pipe(signal.SIGCHLD, signal.SIGTERM)
 
     def run(self) -> tuple[Any, ...]:
@@ -74,7 +76,10 @@ class _Template:
         # If an import or a site hook started a thread, a fork is only safe to exec.
         self._report("ready", len(os.listdir("/proc/self/task")) == 1)
         while True:
-            for fd, _ in poll.poll():
+            events = poll.poll(self._recheck_after)
+            if not events:
+                self._sweep(2 * (self._recheck_after or 0))
+            for fd, _ in events:
                 if fd == self._signals:
                     if signal.SIGTERM in os.read(fd, 4096):
                         self._end()
@@ -121,12 +126,21 @@ class _Template:
             if ticket is not None:
                 system.kill(pid, group_only=True)
                 self._report("exited", ticket, code)
-        for pid in system.children():
-            if pid not in self._tickets and not self._may_have_living_proc(pid):
-                system.kill(pid)
+        self._sweep(_FIRST_RECHECK_MS)
 
-    def _may_have_living_proc(self, orphan: int) -> bool:
-        """Whether `orphan` could be a daemon that a living proc started."""
+    def _sweep(self, recheck_after: int) -> None:
+        """Kill the orphans of dead procs. Those of unknown origin go with the last proc."""
+        self._recheck_after = None
+        for pid in system.children():
+            spared = pid in self._tickets or self._has_living_proc(pid)
+            if spared is False or not self._tickets:
+                system.kill(pid)
+            elif spared is None and recheck_after <= _LAST_RECHECK_MS:
+                # In the middle of an exec, a process shows no environment.
+                self._recheck_after = recheck_after
+
+    def _has_living_proc(self, orphan: int) -> bool | None:
+        """Whether `orphan` is a daemon that a living proc started, if that can be told."""
         try:
             if os.getsid(orphan) in self._tickets:
                 return True
@@ -136,7 +150,7 @@ class _Template:
         for entry in system.read(f"/proc/{orphan}/environ").split(b"\0"):
             if entry.startswith(marker) and entry[len(marker) :].isdigit():
                 return int(entry[len(marker) :]) in self._tickets
-        return bool(self._tickets)
+        return None
 
     def _report(self, *message: object) -> None:
         try:

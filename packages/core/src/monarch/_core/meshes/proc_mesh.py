@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import typing
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Self, TypeVar
@@ -65,6 +66,17 @@ class ProcMesh(SpawnedMesh):
         if owned is None:
             raise ValueError("Only the owner of a proc mesh can monitor it.")
         return owned.open_monitor()
+
+    def logging_option(
+        self,
+        stream_to_client: bool = False,
+        aggregate_window_sec: float | None = None,
+        level: int | str = logging.INFO,
+    ) -> Future[None]:
+        """Set these procs' log level, and whether the client labels and merges their lines."""
+        from monarch._core.logs.options import set_options
+
+        return set_options(self, stream_to_client, aggregate_window_sec, level)
 
     @property
     def host_mesh(self) -> HostMesh:

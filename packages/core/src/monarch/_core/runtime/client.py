@@ -16,6 +16,7 @@ from monarch._core.actors.context import RootInstance
 from monarch._core.futures.future import Future, Promise, completed
 from monarch._core.host.launch import LocalAgent, start_local_agent
 from monarch._core.logs.printer import Printer
+from monarch._core.logs.records import name_actors_in_records
 from monarch._core.meshes.placement import Placement
 from monarch._core.runtime import hooks, slot
 from monarch._core.runtime.link import Loss
@@ -42,6 +43,14 @@ class Client:
         runtime.bootstrapped.set_result(None)
         self.printer = Printer(address[0], runtime.control.send)
         runtime.control.on("output", self.printer.take)
+        runtime.control.on("log_options", self.printer.configure)
+        runtime.control.on("run", self._run_for_guest)
+        name_actors_in_records()
+
+    def _run_for_guest(self, *request: Any) -> None:
+        from monarch._core.meshes.live import run_for_guest
+
+        run_for_guest(*request)
 
     def _start_agent(self) -> socket.socket:
         self.agent = start_local_agent(self.runtime.address[0])

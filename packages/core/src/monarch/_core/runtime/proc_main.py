@@ -19,6 +19,7 @@ import monarch.actor  # noqa: F401 - loaded once, in the template
 from monarch._core import plugins, settings
 from monarch._core.actors.context import RootInstance
 from monarch._core.actors.errors import pack_error
+from monarch._core.logs import records
 from monarch._core.meshes.bootstrap import run_bootstrap
 from monarch._core.meshes.placement import Placement
 from monarch._core.runtime import hooks, slot
@@ -48,6 +49,9 @@ def serve(
             runtime.poller.call_later(1.0, lambda: runtime.bootstrapped.future.done() or _exit())
 
     runtime.control.on("exit", on_exit)
+    runtime.control.on("redirect_stdout", records.redirect_stdout, with_fd=True)
+    runtime.control.send(("booted",))
+    records.name_actors_in_records()
     slot.current = runtime
     plugins.run_proc_hooks()
     runtime.control.open()

@@ -89,7 +89,7 @@ class Owned:
         rank = self.shape.index_of(root_rank)
         assert rank is not None
         point = f" {Point(rank, self.shape.extent)}" if self.shape.labels else ""
-        host = self.placement.address(root_rank)[0]
+        host = self.placement.address(root_rank)[0].partition("#")[0]
         text = f"The {self._label} at rank {rank}{point} on host {host}"
         text += (
             " has failed.\n" if self.kind == "procs" else " and all its descendants have failed.\n"
@@ -208,9 +208,9 @@ class OwnedActors(Owned):
         link.replaces_dead = True
         # Calls to the proc's other meshes fail at once, until those are restarted too.
         for uid, entry in runtime.supervisor.ledger.entries.items():
-            if entry.kind != "procs" and entry.placement.uid == self.placement.uid:
-                if (fault := entry.failed.get(root_rank)) is not None:
-                    link.send(wire.BURY, 0, 0, 0, root_rank, marshal.dumps((uid, fault.cause)))
+            fault = entry.failed.get(root_rank)
+            if fault and entry.kind != "procs" and entry.placement.uid == self.placement.uid:
+                link.send(wire.BURY, 0, 0, 0, root_rank, marshal.dumps((uid, fault.cause)))
 
     def _spawn(self, destinations: list[Destination]) -> Future[None]:
         started = _Started(self._target, [rank for _, rank, _ in destinations])
