@@ -6,7 +6,9 @@ once. Set MONARCH_DEV_PYTHON to use an environment of your own as it is.
 
 import hashlib
 import os
+import re
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
@@ -99,12 +101,16 @@ def torch(session, version):
 @nox.session
 @nox.parametrize("version", ["3.11", "3.12", "3.13"], ids=["3.11", "3.12", "3.13"])
 def core(session, version):
-    """Run the core and transport tests on one Python version, with no torch installed."""
+    """Run the core and transport tests that need no torch, on one Python version."""
     base = shutil.which(f"python{version}")
-    if base is None:
-        session.skip(f"python{version} is not on PATH")
+    # A version manager's shim can be on PATH for a version that it will not run.
+    if base is None or subprocess.run([base, "-V"], capture_output=True).returncode:
+        session.skip(f"no working python{version} is on PATH")
     python = environment(session, group("test"), CORE, name=f"core-{version}", base=base)
-    session.run(python, *PYTEST, *PARALLEL, *targets(session, *map(str, CORE)))
+    files = [path for package in CORE for path in sorted(package.glob("tests/test_*.py"))]
+    needs_torch = re.compile(r"\b(import|from) torch\b")
+    files = [str(path) for path in files if not needs_torch.search(path.read_text("utf-8"))]
+    session.run(python, *PYTEST, *PARALLEL, *targets(session, *files))
 
 
 @nox.session

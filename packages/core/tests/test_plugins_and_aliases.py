@@ -37,7 +37,7 @@ def test_importing_monarch_loads_nothing_else(run_script):
 def test_an_alias_loads_no_other_package(run_script):
     done = run_script("""
         import sys, monarch._src.actor.shape
-        print([m for m in sys.modules if m == "torch" or m.startswith("monarch.") and "._" not in m])
+        print([m for m in sys.modules if m.startswith(("torch", "monarch.")) and "._" not in m])
     """)
     assert (done.stdout, done.stderr) == ("[]\n", "")
 
