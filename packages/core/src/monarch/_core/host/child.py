@@ -26,7 +26,15 @@ _HANDOVER = "HYPERACTOR_MESH_BOOTSTRAP_ADDR"
 def preload(with_torch: bool) -> None:
     """Import, in a template, what every proc would."""
     import monarch._core.runtime.proc_main  # noqa: F401
+    from monarch._core import plugins
 
+    # Others' hooks may read the environment as they load, so each proc imports those itself.
+    for entry in plugins.all_entries("monarch.proc_hooks"):
+        if entry.distribution.startswith("monarch-mesh-"):
+            try:
+                entry.load()
+            except plugins.PluginError:
+                continue  # Each proc reports it.
     if with_torch:
         tuning.import_torch()
 

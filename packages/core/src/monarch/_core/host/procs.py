@@ -95,6 +95,8 @@ class Proc(Member):
         self.mesh = mesh
         self.rank = rank
         self.pid: int | None = None
+        self.python_pid: int | None = None
+        """Set once the runtime is up. It differs from `pid` under a wrapper script."""
         self.captures: dict[int, Capture] = {}
         self._timer: Timer | None = None
         self._killed_because: str | None = None
@@ -118,10 +120,10 @@ class Proc(Member):
 
     def started(self, pid: int) -> None:
         self.pid = pid
-        order = self.mesh.order
+        is_custom = any(self.mesh.order[key] for key in ("commands", "command", "python"))
         if self._killed_because is not None:
             system.kill(pid)
-        elif (order["commands"] or order["command"] or order["python"]) and self._timer is None:
+        elif is_custom and self._timer is None and self.python_pid is None:
             patience = self.mesh.setting("host_spawn_ready_timeout", 30)
             self._kill_after(
                 patience,
@@ -129,7 +131,9 @@ class Proc(Member):
                 f"{patience:g} s (the setting host_spawn_ready_timeout)",
             )
 
-    def booted(self) -> None:
+    def booted(self, pid: int) -> None:
+        """This may come before `started`, which takes another route."""
+        self.python_pid = pid
         if self._timer is not None and self.mesh.stop_reason is None:
             self._timer.cancel()
             self._timer = None
@@ -212,7 +216,7 @@ class Procs:
             spawn=self._order_spawn,
             restart=lambda member, address: session.send(address[0], ("restart", address[1])),
             stop=self._order_stop,
-            booted=lambda proc: proc.booted(),
+            booted=Proc.booted,
         )
         session.host_handlers.update(spawn=self._spawn, restart=self._restart)
         session.answerers.update(stop=self._stop, release=self._release, census=self._census)
@@ -355,9 +359,9 @@ class Procs:
                     **{key: mesh.order[key] for key in shared},
                     "hostname": socket.gethostname(),
                     "procs": [
-                        (proc.rank, proc.incarnation, proc.pid, system.memory_of(proc.pid))
+                        (proc.rank, proc.incarnation, pid, system.memory_of(pid))
                         for proc in mesh.procs.values()
-                        if proc.death is None and proc.pid is not None
+                        if proc.death is None and (pid := proc.python_pid or proc.pid)
                     ],
                 }
                 for mesh in self.meshes.values()

@@ -50,7 +50,7 @@ def serve(
 
     runtime.control.on("exit", on_exit)
     runtime.control.on("redirect_stdout", records.redirect_stdout, with_fd=True)
-    runtime.control.send(("booted",))
+    runtime.control.send(("booted", os.getpid()))
     records.name_actors_in_records()
     slot.current = runtime
     plugins.run_proc_hooks()
