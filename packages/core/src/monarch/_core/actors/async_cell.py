@@ -12,6 +12,7 @@ from monarch._core.actors.context import current_message
 from monarch._core.actors.definition import MARK
 from monarch._core.actors.delivery import Delivery
 from monarch._core.actors.loop import ActorLoop
+from monarch._core.futures.future import Future, Signal
 from monarch._core.runtime import hooks
 from monarch._core.runtime.link import Link, Loss
 from monarch._core.runtime.wire import EXTRAS
@@ -48,6 +49,19 @@ class AsyncCell(Cell):
             self.unanswered.discard(delivery)
             self._cancel_soon(delivery)
         return delivery
+
+    def awaited_by(self, delivery: Delivery) -> list[Future[Any]]:
+        futures = super().awaited_by(delivery)
+        left: list[Any] = [self._tasks.get(delivery)]
+        while left:
+            waiter = left.pop()
+            if isinstance(waiter, asyncio.Task):
+                left.append(getattr(waiter, "_fut_waiter", None))
+            elif not isinstance(waiter, Signal):
+                left += getattr(waiter, "_children", ())  # Those of `asyncio.gather`.
+            elif (future := getattr(waiter, "future", None)) is not None:
+                futures.append(future)
+        return futures
 
     def interrupt(self) -> bool:
         self._cancel_soon(self.running)

@@ -13,8 +13,9 @@ import textwrap
 from collections import deque
 from collections.abc import Callable
 from contextlib import ExitStack
-from threading import Lock, Thread
+from threading import Lock, Thread, get_ident
 from typing import TYPE_CHECKING, Any, NamedTuple
+from weakref import ref
 
 from monarch import transport
 from monarch._core import settings
@@ -29,6 +30,7 @@ from monarch._core.runtime import hooks, wire
 from monarch._core.runtime.link import Link, Loss
 from monarch._core.runtime.wire import ONE_WAY, PLAIN
 from monarch._core.shape import Shape, Slice
+from monarch._core.supervision.deadlock import DeadlockWatch
 from monarch._core.supervision.failure import MeshFailure, UndeliverableMessage
 from monarch.transport import REPLY, Buffers, Frame, loads
 
@@ -84,6 +86,9 @@ class Cell(Instance):
         self._ending = False
         self._unfinished = Lock()
         self._timers: list[transport.Timer] = []
+        self._thread = 0
+        self._blocked: tuple[Delivery | None, ref[Future[Any]]] | None = None
+        self.deadlocks = DeadlockWatch(self)
 
     def start(self) -> None:
         name = f"monarch-actor-{self.name}"
@@ -166,6 +171,12 @@ class Cell(Instance):
             self.owner.send(REPLY, 0, self._spawn_token.pop())
         except IndexError:
             pass  # Already announced.
+
+    def awaited_by(self, delivery: Delivery) -> list[Future[Any]]:
+        """Return futures without which the message cannot end. Some may be done already."""
+        blocked = self._blocked
+        future = blocked[1]() if blocked is not None and blocked[0] is delivery else None
+        return [future] if future is not None and future._wakers else []
 
     # The rest runs on the actor's thread.
 
@@ -306,6 +317,7 @@ class Cell(Instance):
         try:
             self.enter()
             self._runtime.bootstrapped.future._block(None)
+            self._thread = get_ident()
             self.run()
         except BaseException as error:
             self.fail_with("Its thread ended", error)
@@ -363,6 +375,12 @@ class Cell(Instance):
         if one_way:
             self.unanswered.discard(delivery)
         return ReplyPort(delivery.link.address, None if one_way else delivery.token, self, delivery)
+
+    def _on_wait(self, future: Future[Any], blocking: bool) -> None:
+        if get_ident() == self._thread:
+            if blocking:
+                self._blocked = (self.running, ref(future))
+            self.deadlocks.arm()
 
     def _on_child_failure(self, failure: MeshFailure) -> None:
         self.notices.append(failure)

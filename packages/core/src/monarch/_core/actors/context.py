@@ -11,6 +11,7 @@ from monarch._core.runtime import slot
 from monarch._core.shape import Extent, Point, Shape
 
 if TYPE_CHECKING:
+    from monarch._core.futures.future import Future
     from monarch._core.meshes.placement import Placement
     from monarch._core.meshes.proc_mesh import ProcMesh
     from monarch._core.runtime.runtime import Runtime
@@ -97,6 +98,9 @@ class Instance:
     def kill(self, reason: str | None = None) -> None:
         """The same as `abort`."""
         self.abort(reason)
+
+    def _on_wait(self, future: Future[Any], blocking: bool) -> None:
+        """Code in this actor starts to wait for `future`."""
 
     def _on_child_failure(self, failure: MeshFailure) -> None:
         raise NotImplementedError

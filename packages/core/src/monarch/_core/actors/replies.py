@@ -111,6 +111,9 @@ class Reply(Future[T]):
         """Return the ranks, in the view, that have yet to answer."""
         return [] if self.done() else [self.rank]
 
+    def token_of(self, rank: int) -> int:
+        return self.token
+
     def _decode(self, encoded: Any) -> Outcome:
         return decode_reply(self.target, *encoded)
 
@@ -148,6 +151,9 @@ class Replies(Reply[ValueMesh[T]]):
 
     def waiting_for(self) -> list[int]:
         return [rank for rank in range(self.count) if rank not in self._arrived]
+
+    def token_of(self, rank: int) -> int:
+        return self.token + rank
 
     def _decode(self, encoded: Any) -> Outcome:
         self._arrived = {}

@@ -17,7 +17,9 @@ from concurrent.futures import CancelledError
 from functools import partial
 from time import monotonic
 from typing import Any, Generic, TypeAlias, TypeVar
+from weakref import WeakKeyDictionary
 
+from monarch._core.actors.context import current_message
 from monarch._core.futures.callbacks import run_later
 from monarch._core.runtime import slot
 from monarch.transport import Waiter
@@ -29,6 +31,7 @@ VALUE, ERROR, ENCODED, CANCELLED = range(4)
 Outcome: TypeAlias = tuple[int, Any]
 
 _local = threading.local()
+_waiters: WeakKeyDictionary[threading.Thread, Waiter] = WeakKeyDictionary()
 
 
 class Unread:
@@ -42,6 +45,12 @@ class Unread:
     def __del__(self) -> None:
         if self.text:
             logging.getLogger("monarch").error("A future's error was never read: %s", self.text)
+
+
+class Signal(asyncio.Future[None]):
+    """What a task really awaits. It names the future behind it, for the deadlock search."""
+
+    future: Future[Any]
 
 
 class Future(Generic[T_co]):
@@ -129,7 +138,10 @@ class Future(Generic[T_co]):
     def __await__(self) -> Generator[Any, None, T_co]:
         while self._outcome is None:
             loop = asyncio.get_running_loop()
-            signal = loop.create_future()
+            signal = Signal(loop=loop)
+            signal.future = self
+            if (message := current_message.get()) is not None:
+                message[0]._on_wait(self, False)
             wake = partial(_call_on, loop, partial(_finish, signal))
             self._on_wait(loop)
             self._add_waker(wake)
@@ -140,6 +152,8 @@ class Future(Generic[T_co]):
                 self._remove_waker(wake)
                 self._on_give_up()
                 raise
+            finally:
+                del signal.future
         if self.cancelled():
             raise asyncio.CancelledError(f"{self._describe()} was cancelled")
         try:
@@ -222,10 +236,14 @@ class Future(Generic[T_co]):
         wake = waiter.wake
         left = timeout
         self._on_wait(None)
+        if (message := current_message.get()) is not None:
+            message[0]._on_wait(self, True)
         try:
             self._add_waker(wake)
             while True:
                 waiter.woken = False
+                if slot.interrupted and not (waiter.is_main or threading.current_thread().daemon):
+                    raise SystemExit  # The one exception that ends a thread without a traceback.
                 if self._outcome is not None:
                     return
                 if deadline is not None:
@@ -312,6 +330,12 @@ def block_on(future: Future[T], timeout: float | None = None) -> T:
     return future._read()
 
 
+def wake_blocked_threads() -> None:
+    for thread in threading.enumerate():
+        if (waiter := _waiters.get(thread)) is not None:
+            waiter.wake()
+
+
 class _Once:
     def __init__(self, callback: Callable[[], object], key: object) -> None:
         self.key = key
@@ -333,7 +357,7 @@ def _thread_waiter() -> Waiter:
             return waiter
     except AttributeError:
         pass
-    waiter = _local.waiter = Waiter(poller)
+    waiter = _local.waiter = _waiters[threading.current_thread()] = Waiter(poller)
     return waiter
 
 

@@ -18,7 +18,7 @@ from monarch._core.meshes.actor_mesh import spawn_actors
 from monarch._core.meshes.bootstrap import Bootstrap
 from monarch._core.meshes.placement import Placement
 from monarch._core.meshes.spawned import SpawnedMesh
-from monarch._core.runtime import slot, wire
+from monarch._core.runtime import hooks, slot, wire
 from monarch._core.shape import Shape, Slice
 from monarch._core.supervision.monitor import Monitor
 from monarch._core.supervision.owned import OwnedProcs
@@ -58,6 +58,7 @@ class ProcMesh(SpawnedMesh):
                 "ProcMesh is not owned; must be stopped by an owner. Call stop() on the whole "
                 "mesh that spawn_procs returned, not on a slice or a received copy."
             )
+        hooks.run_all(hooks.before_send, self)
         return owned.stop(reason, settings.get("stop_actor_timeout"))
 
     def monitor(self) -> Future[Monitor]:

@@ -6,6 +6,7 @@ import atexit
 import os
 import socket
 import sys
+import threading
 from collections.abc import Callable
 from threading import RLock, Thread
 from time import monotonic
@@ -13,7 +14,7 @@ from typing import Any
 
 from monarch._core import settings
 from monarch._core.actors.context import RootInstance
-from monarch._core.futures.future import Future, Promise, completed
+from monarch._core.futures.future import Future, Promise, completed, wake_blocked_threads
 from monarch._core.host.launch import LocalAgent, start_local_agent
 from monarch._core.logs.printer import Printer
 from monarch._core.logs.records import name_actors_in_records
@@ -94,6 +95,7 @@ def start() -> Runtime:
             faults.allow_interrupts()
             atexit.unregister(_at_exit)
             atexit.register(_at_exit)
+            _before_threads_are_joined(_after_interrupt)
         return slot.current
 
 
@@ -141,11 +143,30 @@ def _begin_end(
     return running.ended.future
 
 
+def _before_threads_are_joined(callback: Callable[[], None]) -> None:
+    try:
+        threading._register_atexit(callback)  # type: ignore[attr-defined]
+    except RuntimeError:
+        pass  # The interpreter is already shutting down.
+
+
+def _was_interrupted() -> bool:
+    return isinstance(getattr(sys, "last_value", None), KeyboardInterrupt)
+
+
+def _after_interrupt() -> None:
+    """After Ctrl-C, end now: Python would first join threads that may wait for ever on us."""
+    if _was_interrupted() and running_client() is not None:
+        slot.interrupted = True
+        wake_blocked_threads()
+        _at_exit()
+
+
 def _at_exit() -> None:
     running = running_client()
     if running is None:
         return
-    interrupted = isinstance(getattr(sys, "last_value", None), KeyboardInterrupt)
+    interrupted = _was_interrupted()
     patience = _INTERRUPTED_PATIENCE if interrupted else EXIT_PATIENCE
     timeout = 3 * patience + (0 if interrupted else 2 * settings.get("cleanup_timeout"))
     try:

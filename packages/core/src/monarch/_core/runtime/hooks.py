@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 before_send: list[Callable[[Any], None]] = []
-"""Called with the actor mesh before each message to it."""
+"""Called with an actor mesh before each message to it, and a proc mesh before its stop."""
 
 annotators: list[Callable[[Any], dict[str, Any] | None]] = []
 """Called with the endpoint; what they return travels with the call."""

@@ -4,7 +4,8 @@ A process's death shows twice, in either order: its socket closes, and its
 agent says why. A link ends once both are known, so that replies sent just
 before the death still arrive and errors carry the cause.
 
-Threading: `to` and `forget` are for any thread; the rest runs under the reader role.
+Threading: `to` and `replace` are for any thread; the rest runs under the reader role.
+The lock is the supervisor's, so that news of a death cannot land after its restart.
 """
 
 from __future__ import annotations
@@ -34,6 +35,7 @@ class Links:
         address: ProcAddress,
         poller: Poller,
         control: Control,
+        lock: RLock,
         dispatch: Callable[[Link, Frame, Buffers], None],
         on_death: Callable[[ProcAddress, Loss], None],
         on_undelivered: Callable[[int, str, str], None],
@@ -42,7 +44,7 @@ class Links:
         self.open: dict[ProcAddress, Link] = {address: self.own}
         self._every: dict[ProcAddress, list[Link]] = {}
         self._dialing: dict[int, Link] = {}
-        self._lock = RLock()
+        self._lock = lock
         self._gone: Loss | None = None
         self._poller = poller
         self._control = control
@@ -62,11 +64,22 @@ class Links:
         with self._lock:
             return [self.own, *(link for links in self._every.values() for link in links)]
 
-    def forget(self, address: ProcAddress) -> None:
-        """Send later messages over a new link, because the process is being replaced."""
+    def replace(self, address: ProcAddress) -> Link | None:
+        """Have a dead proc started again, and return the link that reaches the new one.
+
+        Returns None if that was done already.
+        """
         with self._lock:
-            if address != self.own.address and (link := self.open.pop(address, None)):
-                link.superseded = True
+            old = self.open.get(address)
+            if old is not None:
+                if old.replaces_dead:
+                    return None
+                old.superseded = True
+                del self.open[address]
+            self._control.send(("restart", address))
+            link = self._dial(address)
+            link.replaces_dead = True
+            return link
 
     def end_all(self, loss: Loss) -> None:
         """End every link, now and from now on."""
@@ -127,8 +140,7 @@ class Links:
     def _refused(self, request: int, cause: str, expected: bool) -> None:
         link = self._dialing.pop(request)
         loss = Loss(cause, expected)
-        if not link.superseded:
-            self._announce(link.address, loss)
+        self._announce(link.address, loss, link)
         self._end(link, loss)
         if expected and link.last_one_way is not None:
             self._on_undelivered(*link.last_one_way, cause)
@@ -150,8 +162,11 @@ class Links:
                 self._retire(link)
                 self._poller.call_later(_LAST_REPLIES_PATIENCE, partial(self._end, link, loss))
 
-    def _announce(self, address: ProcAddress, loss: Loss) -> None:
-        self._on_death(address, loss)
+    def _announce(self, address: ProcAddress, loss: Loss, via: Link | None = None) -> None:
+        with self._lock:
+            if via is not None and via.superseded:
+                return
+            self._on_death(address, loss)
         hooks.run_all(hooks.proc_lost, address, *loss)
 
     def _closed(self, link: Link, connection: Connection, reason: str) -> None:

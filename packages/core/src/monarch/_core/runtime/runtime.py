@@ -26,6 +26,7 @@ from monarch._core.runtime.control import Control
 from monarch._core.runtime.link import Link, Loss
 from monarch._core.runtime.links import Links
 from monarch._core.runtime.wire import ProcAddress
+from monarch._core.supervision.deadlock import on_probe
 from monarch._core.supervision.supervisor import Supervisor
 from monarch.transport import REPLY, Buffers, Frame, Poller
 
@@ -56,7 +57,13 @@ class Runtime:
         self.directory = Directory(self)
         self.ports = PortTable()
         self.links = Links(
-            address, self.poller, self.control, self._dispatch, self._on_death, self.undelivered
+            address,
+            self.poller,
+            self.control,
+            self.supervisor.lock,
+            self._dispatch,
+            self._on_death,
+            self.undelivered,
         )
         self.handlers: dict[int, Handler] = {
             wire.CALL: self.directory.call,
@@ -66,6 +73,7 @@ class Runtime:
             wire.CANCEL: self.directory.cancel,
             wire.PORT: self.ports.deliver,
             wire.FAILED: self.supervisor.on_failed,
+            wire.PROBE: partial(on_probe, self.directory.cells),
             wire.ASK: answer,
             wire.SYNC: self._sync,
             wire.FORWARDED_REPLY: self._forwarded_reply,

@@ -10,6 +10,8 @@ if TYPE_CHECKING:
 current: Runtime | None = None
 ending = False
 """Set once the process has begun to shut down, when errors are no longer news."""
+interrupted = False
+"""Set once Ctrl-C has ended the script. Threads that Python would join then stop waiting."""
 
 
 def runtime() -> Runtime:

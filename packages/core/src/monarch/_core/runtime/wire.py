@@ -27,7 +27,7 @@ ProcAddress: TypeAlias = tuple[str, str]
     FORWARDED_REPLY,  # a reply from a process other than the one that was called
     FAILED,  # route: mesh uid, cause
     BOUNCE,  # route: destination, why
-    FIRST_SPARE_KIND,
+    PROBE,  # route: mesh uid, probe id, the endpoints passed
 ) = range(FIRST_FREE_KIND, FIRST_FREE_KIND + 12)
 
 PLAIN = FIRST_FREE_FLAG

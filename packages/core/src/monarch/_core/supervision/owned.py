@@ -198,14 +198,9 @@ class OwnedActors(Owned):
 
     def _replace_proc(self, root_rank: int) -> None:
         runtime = self.runtime
-        address = self.placement.address(root_rank)
-        known = runtime.links.open.get(address)
-        if known is not None and known.replaces_dead:
+        link = runtime.links.replace(self.placement.address(root_rank))
+        if link is None:
             return  # Another mesh on this proc has already asked.
-        runtime.control.send(("restart", address))
-        runtime.links.forget(address)
-        link = runtime.links.to(address)
-        link.replaces_dead = True
         # Calls to the proc's other meshes fail at once, until those are restarted too.
         for uid, entry in runtime.supervisor.ledger.entries.items():
             fault = entry.failed.get(root_rank)
