@@ -72,6 +72,7 @@ def item(tensor: torch.Tensor) -> Any:
     return tensor.item()
 
 
+#: These take only operands and change none, so a call needs no `Apply`.
 READERS = (identity, digest, item)
 
 

@@ -66,7 +66,7 @@ def aliasing(handles: Sequence[Handle]) -> list[int]:
     return [first.setdefault(id(h.storage or h), at) for at, h in enumerate(handles)]
 
 
-def _is_operand(leaf: Any) -> bool:
+def is_operand(leaf: Any) -> bool:
     return type(leaf) is Tensor or (isinstance(leaf, Reference) and leaf.ref is not None)
 
 
@@ -85,7 +85,7 @@ class Call:
     ) -> None:
         self.name = name
         self._leaves, self._structure = torch_private.tree_flatten((tuple(args), dict(kwargs)))
-        self.operands: list[Any] = [leaf for leaf in self._leaves if _is_operand(leaf)]
+        self.operands: list[Any] = [leaf for leaf in self._leaves if is_operand(leaf)]
         self._handles = [each._handle if type(each) is Tensor else None for each in self.operands]
         self._place = place or self._choose_place(mesh)
         self.mesh, self.stream, self.engine = (
@@ -132,7 +132,7 @@ class Call:
         def part(leaf: Any) -> object:
             if type(leaf) is Tensor:
                 return leaf._handle.spec, leaf.requires_grad
-            return (type(leaf), leaf.ref) if _is_operand(leaf) else fingerprint(leaf)
+            return (type(leaf), leaf.ref) if is_operand(leaf) else fingerprint(leaf)
 
         shared = aliasing([handle for handle in self._handles if handle is not None])
         return self._structure, tuple(map(part, self._leaves)), tuple(shared)
@@ -185,29 +185,32 @@ class Call:
                     leaves[at] = leaf._unbound()
         return Outcome(tuple(leaves), structure, tuple(outputs), mutates)
 
+    def _freeze(self, function: Function) -> Apply:
+        count = len(self.operands)
+        holes = map(Hole, range(count))
+        leaves = [
+            next(holes) if is_operand(leaf) else Hole(count) if type(leaf) is OwnRank else leaf
+            for leaf in self._leaves
+        ]
+        arguments = torch_private.tree_unflatten(leaves, self._structure)
+        with torch_private.local_torch():
+            return Apply(cloudpickle.dumps((function, arguments)))
+
     def _op(self, function: Function, outcome: Outcome) -> tuple[Op, tuple[int, ...]]:
         if outcome.mutates:
             checks.admit(self.name, self._place, self._handles, outcome.mutates)
             written = [self.operands[at] for at in outcome.mutates]
             torch.autograd.graph.increment_version([t for t in written if type(t) is Tensor])
+        args: tuple[Any, ...] = tuple(map(Slot, range(len(self.operands))))
         if function not in READERS:
+            function, args = self._freeze(function), (*args, OwnRank())
             for handle in self._handles:
                 if handle is not None and handle.storage is not None:
                     handle.storage.forget_value()  # it may write without having said so
-        count = len(self.operands)
-        holes = map(Hole, range(count))
-        leaves = [
-            next(holes) if _is_operand(leaf) else Hole(count) if type(leaf) is OwnRank else leaf
-            for leaf in self._leaves
-        ]
-        with torch_private.local_torch():
-            frozen = cloudpickle.dumps(
-                (function, torch_private.tree_unflatten(leaves, self._structure))
-            )
         op = Op(
             self.name,
-            Apply(frozen),
-            (*map(Slot, range(count)), OwnRank()),
+            function,
+            args,
             {},
             self.mesh._shape,
             self.stream,

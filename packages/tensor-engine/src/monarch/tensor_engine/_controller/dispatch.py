@@ -89,6 +89,8 @@ def dispatch(
             result._handle = Handle(ref, plan.kind)
         else:
             result = wrap_view(Handle(ref, plan.kind, args[0]._handle.shared()), args[0])
+    if plan.heavy and place.engine.starved:
+        place.engine.feed()
     if len(queue) >= place.engine.limit:
         place.engine.attend()
     return result

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 _BATCH = 1024
+_PRIMING_OPS = 4
 _QUIET = 0.001
 _LINGER = 0.5
 
@@ -64,6 +65,8 @@ class Engine:
         self.queue: list[Command] = []
         self.closed = False
         self.after_close: list[Callable[[], object]] = []
+        #: A fetch leaves the workers idle. This counts down the first large ops after one.
+        self.starved = 0
         self.holds = 0  # open `coalescing` blocks
         self.meshes: weakref.WeakValueDictionary[Shape, DeviceMesh] = weakref.WeakValueDictionary()
         self._computes = backend.computes
@@ -142,6 +145,12 @@ class Engine:
                 self._flusher.start()
             self._wake.set()
 
+    def feed(self) -> None:
+        """Send the first large op at once, and enough behind it to last until the next batch."""
+        self.starved = max(self.starved - 1, 0)
+        if self.starved in (_PRIMING_OPS - 1, 0) and not self.holds:
+            self.flush()
+
     def _take(self) -> list[Command]:
         # The list is never replaced, so an append from a finaliser cannot be lost.
         batch = self.queue[:]
@@ -209,6 +218,7 @@ class Engine:
                 self.queue.append(fetch)
                 self.flush()
                 return None
+            self.starved = _PRIMING_OPS
             return self._hand_over(self.backend.fetch, fetch)
 
     def close(self) -> None:

@@ -12,9 +12,8 @@ import torch
 
 from monarch.tensor_engine import _kernels
 from monarch.tensor_engine._controller import state, torch_private
-from monarch.tensor_engine._controller.calls import Call
+from monarch.tensor_engine._controller.calls import Call, is_operand
 from monarch.tensor_engine._controller.future import Future
-from monarch.tensor_engine._controller.references import Reference
 from monarch.tensor_engine._controller.tensor import Tensor
 
 if TYPE_CHECKING:
@@ -43,7 +42,7 @@ def fetch_shard(obj: Any, shard: Mapping[str, int] | None = None, **coords: int)
     if shard is not None and coords:
         raise TypeError("Give the process as a dict or as keywords, but not both.")
     leaves, structure = torch_private.tree_flatten(obj)
-    remote = [at for at, leaf in enumerate(leaves) if isinstance(leaf, (Tensor, Reference))]
+    remote = [at for at, leaf in enumerate(leaves) if is_operand(leaf)]
     if not remote and state.active_mesh() is None:
         return Future.of(obj)
     call = Call("fetch_shard", [leaves[at] for at in remote], {})

@@ -1,6 +1,6 @@
 """Wait for a fetched value.
 
-Threading: any thread may wait. Callbacks run on the thread that delivers the value.
+Threading: any thread may wait. Each callback runs on a thread of its own.
 """
 
 from __future__ import annotations
@@ -64,7 +64,10 @@ class Future(Generic[T]):
 
     def add_callback(self, callback: Callable[[Future[T]], object]) -> None:
         """Call `callback(self)` when the value or the failure is there."""
-        self._source.add_done_callback(lambda _: callback(self))
+        # Not on the thread that delivers values, where waiting for another would never end.
+        self._source.add_done_callback(
+            lambda _: threading.Thread(target=callback, args=(self,), daemon=True).start()
+        )
 
     def __await__(self) -> Generator[Any, None, T]:
         if not self.done():

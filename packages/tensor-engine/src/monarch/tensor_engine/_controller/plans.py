@@ -22,6 +22,7 @@ from monarch.tensor_engine._controller.tensor import Tensor
 from monarch.tensor_engine._kernels import spec_of
 
 CAPACITY = 16384
+_HEAVY_ELEMENTS = 1 << 17
 
 # What `dispatch` can do for a plan by itself.
 GENERAL, FRESH, IN_PLACE, VIEW = range(4)
@@ -100,6 +101,7 @@ class Plan:
     __slots__ = (
         "farewell",
         "form",
+        "heavy",
         "id",
         "kind",
         "kinds",
@@ -117,6 +119,7 @@ class Plan:
         self.id = 0  # until it is defined; a plan that waits for the workers never is
         self.form = GENERAL
         self.question = asked
+        self.heavy = sum(spec.numel for spec in asked.specs()) >= _HEAVY_ELEMENTS
         self.place = place
         #: The operands that are tensors on the controller.
         self.plain = [
