@@ -45,7 +45,7 @@ class Costs:
     def __init__(self, hardware: Hardware, per_host: int) -> None:
         self.hardware = hardware
         self._measured = hardware.measurement_for(per_host)
-        self._launch = (self._measured or hardware.device).launch_seconds
+        self.launch = (self._measured or hardware.device).launch_seconds
         self._samples: dict[tuple[str, str], list[OpSample]] = defaultdict(list)
         for sample in self._measured.ops if self._measured else ():
             self._samples[sample.op, sample.dtype].append(sample)
@@ -68,7 +68,7 @@ class Costs:
         modelled = transfer_seconds(kind, nbytes, span, *links)
         curve = self._transfer_curve(kind) if span.hosts == 1 and nbytes else None
         if curve is None:
-            return self._launch + modelled
+            return self.launch + modelled
         sizes, times, ranks = curve
         nearest = min(max(nbytes, sizes[0]), sizes[-1])
         measured = math.exp(np.interp(math.log(nearest), np.log(sizes), np.log(times)))
@@ -91,15 +91,15 @@ class Costs:
         device = self.hardware.device
         if kernel.kind == "view":
             # A real worker still has to dispatch it, which calibration times.
-            return self._launch if self._measured else 0.0
+            return self.launch if self._measured else 0.0
         if kernel.kind == "host_copy" and device.host_bandwidth:
-            return self._launch + kernel.nbytes / 2 / device.host_bandwidth
+            return self.launch + kernel.nbytes / 2 / device.host_bandwidth
         samples = self._samples.get((kernel.op, kernel.dtype))
         if not samples and not kernel.flops:
             samples = self._samples.get((_STAND_IN, kernel.dtype))
         if samples and kernel.nbytes:
-            return self._launch + self._interpolate(kernel, samples)
-        return self._launch + max(self._bounds(kernel, kernel.flops, kernel.nbytes))
+            return self.launch + self._interpolate(kernel, samples)
+        return self.launch + max(self._bounds(kernel, kernel.flops, kernel.nbytes))
 
     def _bounds(self, kernel: Kernel, flops: float, nbytes: float) -> tuple[float, float]:
         """The times that arithmetic alone and memory traffic alone would take."""

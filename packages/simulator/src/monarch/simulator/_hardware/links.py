@@ -27,7 +27,7 @@ def transfer_seconds(kind: str, nbytes: float, span: Span, within: Link, between
     levels = math.ceil(math.log2(hosts))
     # Down a tree of hosts, then along a chain inside each.
     tree_latency = levels * between.latency + (math.ceil(ranks / hosts) - 1) * within.latency
-    if kind == "send":
+    if kind in ("send", "broadcast"):
         return tree_latency + nbytes / _rate(span, 1, within, between)
     if kind == "all_to_all":
         near = (per_host - 1) * (within.latency + nbytes / ranks / within.rate)

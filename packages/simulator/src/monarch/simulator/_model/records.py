@@ -23,6 +23,7 @@ class Task(NamedTuple):
     """A stretch of one stream: it waits from `start` to `ready`, then works until `end`.
 
     `kind` is "compute", "communication" or "wait". `ideal` is its time at the peak FLOP rate.
+    `after` is the command on another stream that a wait is for.
     """
 
     start: float
@@ -34,6 +35,7 @@ class Task(NamedTuple):
     key: str
     ideal: float
     origin: Origin
+    after: int | None = None
 
 
 class MemoryEvent(NamedTuple):
@@ -50,7 +52,8 @@ class MemoryEvent(NamedTuple):
 class Record:
     ranks: RankArray
     clocks: dict[str, float] = field(default_factory=dict)
-    marks: dict[int, tuple[float, str]] = field(default_factory=dict)
+    latest: dict[str, int] = field(default_factory=dict)
+    marks: dict[int, tuple[float, str, int | None]] = field(default_factory=dict)
     live: dict[int, MemoryEvent] = field(default_factory=dict)
     tasks: list[Task] = field(default_factory=list)
     memory: list[MemoryEvent] = field(default_factory=list)
@@ -59,6 +62,7 @@ class Record:
         return Record(
             ranks,
             dict(self.clocks),
+            dict(self.latest),
             dict(self.marks),
             dict(self.live),
             list(self.tasks),
@@ -86,6 +90,12 @@ class Records:
 
     def all(self) -> list[Record]:
         return sorted(self._records, key=lambda record: int(record.ranks[0]))
+
+    def listed(self, each_rank: bool) -> list[tuple[list[int], Record]]:
+        """Each record with its ranks, or each rank with its record."""
+        if each_rank:
+            return [([rank], self._records[index]) for rank, index in enumerate(self._owner)]
+        return [(record.ranks.tolist(), record) for record in self.all()]
 
     def covering(self, ranks: Ranks) -> list[Record]:
         """Records that together hold exactly `ranks`."""

@@ -17,7 +17,7 @@ RankArray = NDArray[np.int64]
 
 
 class Ranks(NamedTuple):
-    """A strided block of the cluster's ranks. A stride of 0 repeats a rank."""
+    """A strided block of the cluster's ranks."""
 
     offset: int
     sizes: tuple[int, ...]

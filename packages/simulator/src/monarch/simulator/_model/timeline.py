@@ -45,7 +45,8 @@ class Timeline:
                 self._transfer(step, seconds)
             case Mark():
                 for record in self.records.covering(step.ranks):
-                    record.marks[step.event] = self._now(record, step.stream), step.stream
+                    now, latest = self._now(record, step.stream), record.latest.get(step.stream)
+                    record.marks[step.event] = now, step.stream, latest
             case Wait():
                 self._wait(step, seconds or 0.0)
 
@@ -97,14 +98,16 @@ class Timeline:
 
     def _wait(self, step: Wait, seconds: float) -> None:
         for record in self.records.covering(step.ranks):
-            reached, other = record.marks.pop(step.event)
+            reached, other, after = record.marks.pop(step.event)
             start = self._now(record, step.stream)
             end = max(start, reached) + seconds
             name = f"waiting for {other}"
-            self._add(record, Task(start, end, end, step.stream, "wait", name, "", 0, step.origin))
+            task = Task(start, end, end, step.stream, "wait", name, "", 0, step.origin, after)
+            self._add(record, task)
 
     def _add(self, record: Record, task: Task, creates: tuple[Storage, ...] = ()) -> None:
         record.tasks.append(task)
+        record.latest[task.stream] = task.origin.command
         record.clocks[task.stream] = max(task.end, record.clocks.get(task.stream, 0.0))
         for storage in creates:
             self._uses_cuda |= storage.cuda

@@ -69,7 +69,7 @@ def make_page(timeline: Timeline, report: Report) -> Page:
         *(f'<span class="{kind}"><i></i>{word}</span>' for kind, word in legend.items()),
         '<span class="memory"><i></i>memory</span><span class="zoom">Zoom',
         *(
-            f'<label><input type="radio" name="zoom" value="{n}"{" checked" * (n == 1)}>{n}×</label>'
+            f'<label><input type="radio" name="z" value="{n}"{" checked" * (n == 1)}>{n}×</label>'
             for n in (1, 8, 64)
         ),
         '</span></div><div class="scroll"><div class="chart">',

@@ -27,11 +27,7 @@ def write_trace(
     controller: Iterable[tuple[str, Origin]] = (),
 ) -> None:
     """`controller` names the commands to draw at their issue times, in process 0."""
-    shown = [(record.ranks.tolist(), record) for record in timeline.records.all() if devices]
-    if each_rank:
-        shown = sorted(
-            (([r], record) for ranks, record in shown for r in ranks), key=lambda s: s[0]
-        )
+    shown = timeline.records.listed(each_rank) if devices else []
     events = [_controller_events(controller)]
     for index, (ranks, record) in enumerate(shown):
         name = f"Device {index}" + ("" if ranks == [index] else f" [{format_ranks(ranks)}]")

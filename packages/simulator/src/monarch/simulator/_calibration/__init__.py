@@ -1,0 +1,1 @@
+"""Measure this machine, to make a hardware profile of it."""

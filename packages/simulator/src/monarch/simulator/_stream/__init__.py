@@ -1,0 +1,1 @@
+"""The simulator's side of the tensor engine's command stream."""
