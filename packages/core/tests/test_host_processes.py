@@ -333,7 +333,8 @@ def test_running_out_of_descriptors_is_explained_and_passes(run_script):
         error = procs.spawn("echo", Echo).echo.call().exception()
         assert isinstance(error, SupervisionError) and "ulimit -n" in str(error), error
         procs.stop().get()
-        assert this_host().spawn_procs({"n": 2}).spawn("e", Echo).echo.call().get().values() == [1, 1]
+        echoes = this_host().spawn_procs({"n": 2}).spawn("echo", Echo)
+        assert echoes.echo.call().get().values() == [1, 1]
         """
     )
 
