@@ -100,7 +100,7 @@ class ReplyPort(Port[T]):
     def _let_go(self) -> None:
         cell, self._cell = self._cell, None
         if cell is not None:
-            cell.unanswered.discard(self._delivery)  # type: ignore[arg-type]
+            cell.unanswered.discard(self._delivery)
 
     def __reduce__(self) -> tuple[Any, ...]:
         self._let_go()

@@ -92,6 +92,6 @@ def returns_future(function: Callable[P, Awaitable[T]]) -> Callable[P, Future[T]
         future = LazyFuture(functools.partial(function, *args, **kwargs))
         future._name = f"{function.__qualname__}()"
         future._cancel_on_timeout = True
-        return future  # type: ignore[no-any-return]
+        return future
 
     return start

@@ -166,6 +166,8 @@ class Links:
         with self._lock:
             if via is not None and via.superseded:
                 return
+            if (current := self.open.get(address)) is not None:
+                current.replaces_dead = False
             self._on_death(address, loss)
         hooks.run_all(hooks.proc_lost, address, *loss)
 
