@@ -43,7 +43,7 @@ class Agent:
         if spare_template is not None:
             self.helpers[spare_template[0]] = lambda code: self._drop_spare()
         system.raise_open_files_limit()
-        self._signals = system.signal_pipe(
+        self._signals, _ = system.signal_pipe(
             signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP
         )
         self.poller.watch(self._signals, self._on_signals)

@@ -80,13 +80,13 @@ def explain(error: OSError) -> str:
     return str(error)
 
 
-def signal_pipe(*signals: int) -> int:
-    """Return a descriptor from which the numbers of these signals are read as they arrive."""
+def signal_pipe(*signals: int) -> tuple[int, int]:
+    """Return both ends of a pipe that carries the numbers of these signals as they arrive."""
     reader, writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
     signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
     for number in signals:
         signal.signal(number, lambda *_: None)
-    return reader
+    return reader, writer
 
 
 def children() -> list[int]:

@@ -66,7 +66,7 @@ class _Template:
         self._pid = os.getpid()
         self._tickets: dict[int, int] = {}
         self._recheck_after: int | None = None
-        self._signals = system.signal_pipe(signal.SIGCHLD, signal.SIGTERM)
+        self._signals, self._wakeup = system.signal_pipe(signal.SIGCHLD, signal.SIGTERM)
 
     def run(self) -> tuple[Any, ...]:
         """Serve the agent. Returns only in a new proc, with what it was asked to be."""
@@ -116,7 +116,8 @@ class _Template:
         system.die_with_parent(self._pid)
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        os.close(signal.set_wakeup_fd(-1))
+        signal.set_wakeup_fd(-1)  # From Python 3.12, asyncio has already done this in a fork.
+        os.close(self._wakeup)
         os.close(self._signals)
         self._agent.close()
 
