@@ -65,7 +65,7 @@ class SkipKernels(TorchDispatchMode):
     """Run ops on one type of device through their meta kernels."""
 
     def __init__(self, device_type: str) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._type = device_type
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

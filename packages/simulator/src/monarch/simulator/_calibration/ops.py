@@ -103,7 +103,7 @@ def _timed(device: str, clock: Clock, op: Any, args: Any, kwargs: Any) -> tuple[
 
 class _Time(TorchDispatchMode):
     def __init__(self, device: str, clock: Clock) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._device, self._clock = device, clock
         self.seconds: list[float] = []
 
@@ -115,7 +115,7 @@ class _Time(TorchDispatchMode):
 
 class _Describe(TorchDispatchMode):
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.kernels: list[Kernel] = []
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

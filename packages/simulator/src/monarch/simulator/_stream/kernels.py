@@ -22,6 +22,8 @@ _OVERWRITES = {"copy_", "fill_", "zero_", "normal_", "uniform_", "bernoulli_", "
 # These touch only as much of their first argument as they return, or are given.
 _GATHERS = {"embedding", "index", "index_select", "gather", "take", "nll_loss_forward"}
 _SCATTERS = {"index_put_", "index_add_", "index_copy_", "scatter_", "scatter_add_"}
+# The engine's own remote functions, which hide no work.
+_ENGINE_FUNCTIONS = {"rank", "torch.manual_seed", "torch.get_rng_state", "torch.set_rng_state"}
 
 
 class _Sized(tuple[int, ...]):
@@ -74,7 +76,10 @@ def describe_function(
 ) -> Kernel:
     """Describe a remote function, of which only the tensors going in and out are known."""
     nbytes = sum(map(_touched, [*inputs, *written]))
-    return Kernel(name, _shapes(inputs), _main_dtype(inputs or written), "", "opaque", 0, nbytes)
+    kind = "compute" if name in _ENGINE_FUNCTIONS else "opaque"
+    if name == "distribute":
+        kind, nbytes = "host_copy" if written[0].device == "cuda" else "compute", 2 * nbytes
+    return Kernel(name, _shapes(inputs), _main_dtype(inputs or written), "", kind, 0, nbytes)
 
 
 def spec_of(tensor: torch.Tensor) -> TensorSpec:

@@ -262,7 +262,7 @@ def _kernel(run: engine.Run) -> Kernel:
     specs = {position: spec for position, spec in op.inputs if spec}
     created = [o.spec for o in op.outputs if o.spec and o.alias is None and o.sibling is None]
     mutated = [specs[position] for position in op.mutates if position in specs]
-    if not isinstance(op.function, str):
+    if not (isinstance(op.function, str) and op.function.startswith("torch.ops.")):
         return describe_function(op.name, list(specs.values()), [*created, *mutated])
     # Filling with specs in place of refs puts each tensor's metadata where the tensor stood.
     stand_ins: Sequence[Any] = [

@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from html import escape
 from importlib import resources
 from pathlib import Path
@@ -104,7 +104,7 @@ class _Chart:
         for stream in record.clocks:
             marks = self._marks([task for task in record.tasks if task.stream == stream])
             boxes = "".join(self._box(mark, index) for index, mark in enumerate(marks))
-            yield _row("stream", stream, f"<svg>{boxes}</svg>")
+            yield _row("stream", stream, f"<svg>{''.join(self._backdrop(marks))}{boxes}</svg>")
         curve = self._curve(self._timeline.device_memory(record))
         yield _row("memory", f"peak {format_bytes(peak)}", curve)
 
@@ -123,6 +123,20 @@ class _Chart:
                     marks.append(_Mark(start, end, kind, task))
         return marks
 
+    def _backdrop(self, marks: Sequence[_Mark]) -> Iterator[str]:
+        """Solid bars under runs of marks, which look pale when each is thinner than a pixel."""
+        runs: list[_Mark] = []
+        for mark in marks:
+            if runs and runs[-1].kind == mark.kind and mark.start <= runs[-1].end:
+                runs[-1].end = mark.end
+            else:
+                runs.append(replace(mark))
+        return (f'<rect {self._place(run)} height="100%"/>' for run in runs)
+
+    def _place(self, mark: _Mark) -> str:
+        left, right = self._percent(mark.start), self._percent(mark.end)
+        return f'class="{mark.kind}" x="{left:.4f}%" width="{right - left:.4f}%"'
+
     def _box(self, mark: _Mark, index: int) -> str:
         task = mark.task
         name = task.name if mark.kind == task.kind else f"{task.name}: waiting for other ranks"
@@ -130,10 +144,8 @@ class _Chart:
             name += f" and {mark.count - 1} more"
         details = [name, format_seconds(mark.end - mark.start), task.key]
         tip = "\n".join(filter(None, [*details, *map(str, task.origin.frames[:1])]))
-        left = self._percent(mark.start)
         return (
-            f'<svg class="{mark.kind}" x="{left:.4f}%" '
-            f'width="{self._percent(mark.end) - left:.4f}%"><title>{escape(tip)}</title>'
+            f"<svg {self._place(mark)}><title>{escape(tip)}</title>"
             f'<rect class="{"odd" * (index % 2)}" width="100%" height="100%"/>'
             f'<text x="8" y="14">{escape(name)}</text></svg>'
         )
