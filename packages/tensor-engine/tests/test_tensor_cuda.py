@@ -82,6 +82,14 @@ def test_a_model_trains_under_autocast(issued):
     assert issued("_foreach_addcdiv_")
 
 
+def test_kernels_and_propagators_that_index_or_copy(issued):
+    model = nn.Sequential(nn.Conv2d(3, 4, 3, device="cuda"), nn.BatchNorm2d(4, device="cuda"))
+    y = model(torch.rand(2, 3, 5, 5, device="cuda"))
+    y[y > 0].sum().backward()
+    first = monarch.remote(print, propagate=lambda x: x[0].contiguous())(y.detach())
+    assert (first.shape, first.is_cuda, model[0].weight.grad.is_cuda) == ((4, 3, 3), True, True)
+
+
 def test_masked_attention_is_fused_too(issued):
     q = torch.rand(1, 2, 5, 8, device="cuda", requires_grad=True)
     mask = torch.ones(5, 5, dtype=torch.bool, device="cuda")

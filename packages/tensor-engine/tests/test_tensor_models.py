@@ -171,6 +171,17 @@ def test_the_default_dtype_reaches_the_workers(procs):
             torch.set_default_dtype(torch.float32)
 
 
+def test_a_custom_op_reaches_workers_that_never_registered_it(procs):
+    @torch.library.custom_op("monarch_tests::doubled", mutates_args=())
+    def doubled(x: torch.Tensor, times: int) -> torch.Tensor:
+        return x.repeat(times) * 2
+
+    with procs.activate():
+        assert doubled(torch.ones(1), 2).tolist() == [2, 2]
+        doubled.register_fake(lambda x, times: x.repeat(times))
+        assert doubled(torch.ones(1), 3).tolist() == [2, 2, 2]
+
+
 def test_slices_of_a_proc_mesh_share_its_engine(procs):
     rank = procs.rank_tensor("dp")
     moved = rank.slice_mesh(dp=1).to_mesh(procs.slice(dp=0))

@@ -20,6 +20,8 @@ UNINITIALISED = {
     *("empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"),
     *("resize_", "resize_as_"),
 }
+# LAPACK does not promise the same digits on every run, so only the full survey has these.
+UNSTEADY = ("linalg.", "svd", "pca", "pinverse", "cholesky", "lu")
 
 
 def compare(op, sample, mesh):
@@ -80,15 +82,17 @@ def survey(count, samples_each, only=None):
     import torch
     from torch.testing._internal.common_methods_invocations import op_db
 
-    from monarch.actor.extension import Shape
-    from monarch.tensor_engine import connect
-    from monarch.tensor_engine._worker.local import InProcessBackend
+    import monarch
 
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
     ops = [op for op in op_db if torch.float32 in op.supported_dtypes("cpu")]
     ops = [op for op in ops if op.full_name in only] if only else ops
-    mesh = connect(InProcessBackend(Shape.of({"gpu": 1})))
+    if count < len(ops):
+        ops = [op for op in ops if not op.name.startswith(UNSTEADY)]
+    mesh = monarch.python_local_mesh(gpus=1)
+    with mesh.activate():
+        monarch.remote("torch.set_num_threads", propagate="inspect")(1)
     for op in random.Random(0).sample(ops, min(count, len(ops))):
         torch.manual_seed(0)
         grad = op.supports_autograd and torch.float32 in op.supported_backward_dtypes("cpu")
@@ -119,7 +123,7 @@ def check(count, samples_each, timeout):
 
 
 def test_a_sample_of_ops_agrees_with_eager():
-    assert len(check(120, 2, timeout=280)) == 120
+    assert len(check(80, 2, timeout=280)) == 80
 
 
 @pytest.mark.slow

@@ -314,6 +314,16 @@ def test_shards_are_freed_with_their_last_wrapper(mesh, backend):
     assert backend.seen.count(ref) == 1
 
 
+def test_a_dropped_borrow_lets_go_of_its_tensor(mesh, backend):
+    with mesh.activate():
+        x = torch.ones(2)
+        ref, (_, borrow) = x._handle.ref, monarch.Stream("other").borrow(x)
+        del x
+        borrow.drop()
+        mesh.flush()
+    assert ref in backend.seen
+
+
 def test_the_cache_is_bounded(mesh, backend, monkeypatch):
     monkeypatch.setattr(plans, "CAPACITY", 16)
     plans.cache.clear()

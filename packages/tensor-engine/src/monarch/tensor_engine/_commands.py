@@ -105,7 +105,7 @@ class Op(NamedTuple):
     """
 
     name: str  # "aten.mm.default", or a remote function's name
-    function: str | Callable[..., Any]  # see `resolve`; a string if and only if it is a torch op
+    function: str | Callable[..., Any]  # see `resolve`; a string only for a torch op
     args: tuple[Any, ...]  # see `fill`
     kwargs: dict[str, Any]
     mesh: Shape

@@ -5,7 +5,9 @@ Threading: on the stream of the command.
 
 from __future__ import annotations
 
+import functools
 import hashlib
+import importlib
 import pickle
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -38,6 +40,26 @@ class Apply(NamedTuple):
         function, arguments = pickle.loads(self.frozen)
         args, kwargs = tree_map_only(Hole, lambda hole: operands[hole.at], arguments)
         return resolve(function)(*args, **kwargs)
+
+
+@dataclass(frozen=True)
+class CustomOp:
+    """An op from `torch.library.custom_op`, which a worker may not have registered."""
+
+    path: str
+    module: str  # importing it registers the op
+    frozen: bytes | None  # or else the kernel itself, for an op that the script defines
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return _load(self)(*args, **kwargs)
+
+
+@functools.cache
+def _load(op: CustomOp) -> Any:
+    if op.frozen is not None:
+        return pickle.loads(op.frozen)
+    importlib.import_module(op.module)
+    return resolve(op.path)
 
 
 def spec_of(tensor: torch.Tensor, device: str | None = None) -> TensorSpec:
@@ -129,7 +151,7 @@ class Box:
         return described, tree_unflatten([None] * len(described), self.structure), states
 
 
-def run_boxed(function: str, args: Any, kwargs: Any) -> Box:
+def run_boxed(function: str | Callable[..., Any], args: Any, kwargs: Any) -> Box:
     # Aliases, because an op may resize its `out` and a ref must keep its metadata.
     return Box(function, *tree_map_only(torch.Tensor, torch.Tensor.detach, (args, kwargs)))
 

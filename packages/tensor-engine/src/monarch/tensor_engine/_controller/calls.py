@@ -137,7 +137,7 @@ class Call:
         shared = aliasing([handle for handle in self._handles if handle is not None])
         return self._structure, tuple(map(part, self._leaves)), tuple(shared)
 
-    def _fakes(self) -> dict[int, torch.Tensor]:
+    def _fakes(self, cuda: str) -> dict[int, torch.Tensor]:
         storages: dict[int, torch.UntypedStorage] = {}
         by_wrapper: dict[int, torch.Tensor] = {}
         fakes = {}
@@ -149,15 +149,26 @@ class Call:
                 storage = storages.setdefault(
                     id(handle.storage or handle), inference.meta_storage(size)
                 )
-                fake = inference.fake_tensor(handle.spec, storage)
+                spec = handle.spec
+                spec = spec._replace(device=cuda) if spec.device == "cuda" else spec
+                fake = inference.fake_tensor(spec, storage)
                 by_wrapper[id(tensor)] = fake.requires_grad_(tensor.requires_grad)
             fakes[at] = by_wrapper[id(tensor)]
         return fakes
 
     def propagate(self, propagator: Callable[..., Any]) -> Outcome:
         """Learn the call's outcome by running `propagator` on fake arguments."""
+        try:
+            return self._propagate(propagator, "cuda")
+        except RuntimeError as error:
+            if not inference.wants_cuda(error):
+                raise
+        return self._propagate(propagator, "meta")
+
+    def _propagate(self, propagator: Callable[..., Any], cuda: str) -> Outcome:
+        """`cuda` is the device on which the propagator sees CUDA tensors."""
         with state.on_controller(), torch.inference_mode(False), torch.no_grad():
-            fakes = self._fakes()
+            fakes = self._fakes(cuda)
             by_id = {id(self.operands[at]): fake for at, fake in fakes.items()}
             given = [by_id.get(id(leaf), leaf) for leaf in self._leaves]
             args, kwargs = torch_private.tree_unflatten(given, self._structure)
@@ -175,7 +186,8 @@ class Call:
                         "not given. Pass that tensor as an argument."
                     )
                 if isinstance(leaf, torch.Tensor):
-                    spec, storage = spec_of(leaf), torch_private.storage_id(leaf)
+                    spec = spec_of(leaf, "cuda" if leaf.device.type == cuda else None)
+                    storage = torch_private.storage_id(leaf)
                     outputs.append(Output(at, spec, owners.get(storage), fresh.get(storage)))
                     if storage not in owners:
                         fresh.setdefault(storage, len(outputs) - 1)
@@ -185,7 +197,7 @@ class Call:
                     leaves[at] = leaf._unbound()
         return Outcome(tuple(leaves), structure, tuple(outputs), mutates)
 
-    def _freeze(self, function: Function) -> Apply:
+    def _freeze(self, function: Function) -> Any:
         count = len(self.operands)
         holes = map(Hole, range(count))
         leaves = [

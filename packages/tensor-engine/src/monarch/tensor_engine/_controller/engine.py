@@ -145,6 +145,11 @@ class Engine:
                 self._flusher.start()
             self._wake.set()
 
+    def hold(self, change: int) -> None:
+        """Count a `coalescing` block in or out. While one is open, no batch leaves by itself."""
+        with self._lock:
+            self.holds += change
+
     def feed(self) -> None:
         """Send the first large op at once, and enough behind it to last until the next batch."""
         self.starved = max(self.starved - 1, 0)
@@ -189,10 +194,10 @@ class Engine:
     def _flush_when_quiet(self) -> None:
         while True:
             time.sleep(_QUIET)
-            if self.queue and not (self.holds or self.closed or self._lost):
-                self.flush_quietly()
-                continue
             with self._lock:
+                if self.queue and not (self.holds or self.closed or self._lost):
+                    self.flush_quietly()
+                    continue
                 self._wake.clear()
                 self.limit = 0
                 if self.closed or self._lost:

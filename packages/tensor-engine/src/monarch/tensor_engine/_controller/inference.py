@@ -160,6 +160,21 @@ def _shortcut(question: Question) -> Inference | None:
     return None
 
 
+def wants_cuda(error: Exception) -> bool:
+    """Indexing or `copy_` on a fake CUDA tensor needs a CUDA build of torch."""
+    return "not linked with support for cuda" in str(error)
+
+
+def _on_meta(question: Question) -> Inference | None:
+    device = question.kwargs.get("device")
+    if device is not None:
+        question = question._replace(kwargs={**question.kwargs, "device": torch.device("meta")})
+    try:
+        return question.run(meta_tensor, device="cuda" if device is None else device.type)
+    except NotImplementedError:  # as for a boolean index
+        return None
+
+
 def infer(question: Question) -> Inference | None:
     """Return None if only a worker, with the data, can tell."""
     with state.on_controller(), torch.no_grad():
@@ -172,6 +187,8 @@ def infer(question: Question) -> Inference | None:
         except torch_private.NEEDS_DATA:
             return None
         except Exception as error:
+            if wants_cuda(error):
+                return _on_meta(question)
             if question.info.builtin and question.is_on_cpu_within(_DIAGNOSIS_ELEMENTS):
                 # The real kernel has the familiar message, or shows the fake one to be at fault.
                 try:

@@ -5,12 +5,15 @@ Threading: any thread. Two may describe an op at once, with the same result.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import cloudpickle
 import torch
 
 from monarch.tensor_engine._controller import torch_private
+from monarch.tensor_engine._kernels import CustomOp
 
 # Ops that write to arguments without saying so in their schemas: the arguments, and the flag
 # that turns the writing on.
@@ -65,7 +68,6 @@ class OpInfo:
         self.name = str(op)
         schema = torch_private.schema(op)
         self.base: str = schema.name.removeprefix("aten::")
-        self.function = _SUBSTITUTES.get(self.base, f"torch.ops.{op}")
         self.parameters = [argument.name for argument in schema.arguments]
         self._writes = {a.name for a in schema.arguments if a.alias_info and a.alias_info.is_write}
         self.outs = {a.name for a in schema.arguments if a.is_out}
@@ -85,6 +87,16 @@ class OpInfo:
         self.handler = handlers.get(op)
         if self.handler is None and torch_private.is_composite(op):
             self.handler = handlers["composite"]
+
+    @functools.cached_property
+    def function(self) -> str | Callable[..., Any]:
+        """What a worker calls."""
+        path = _SUBSTITUTES.get(self.base, f"torch.ops.{self.op}")
+        kernel = torch_private.custom_kernel(self.op)
+        if kernel is None:
+            return path
+        importable = kernel.__module__ != "__main__" and "<locals>" not in kernel.__qualname__
+        return CustomOp(path, kernel.__module__, None if importable else cloudpickle.dumps(kernel))
 
     def named(self, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
         return dict(zip(self.parameters, args, strict=False)) | kwargs

@@ -45,7 +45,7 @@ class _Block:
     def _note(self, engine: Engine, keep: object) -> None:
         if engine not in self.engines:
             self.engines.append(engine)
-            engine.holds += not self.records
+            engine.hold(0 if self.records else 1)
         if isinstance(keep, Loan) and keep not in self.loans:
             self.loans.append(keep)
 
@@ -83,7 +83,7 @@ def coalescing() -> Iterator[None]:
             yield
     finally:
         for engine in block.engines:
-            engine.holds -= 1
+            engine.hold(-1)
         for engine in block.engines:
             if not engine.holds:
                 engine.flush()

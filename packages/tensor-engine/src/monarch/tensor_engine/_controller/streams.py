@@ -27,16 +27,19 @@ class Borrow:
     """A tensor on loan to another stream. Drop it, or use it as a context manager."""
 
     def __init__(self, loan: Loan) -> None:
-        self._loan = loan
+        self._loan: Loan | None = loan
 
     def drop(self) -> None:
         """Make the owner wait for the borrower's work so far, and drop the borrower's alias."""
         loan, batch = self._loan, state.local.context.batch
+        if loan is None:
+            return
         if not loan.ended and batch is not None and batch.records and loan.batch is not batch:
             raise RuntimeError(
                 "A borrow made outside a compiled function cannot be dropped inside it."
             )
         loan.end(stack_site())
+        self._loan = None  # which keeps the lent tensor alive
 
     def __enter__(self) -> Self:
         return self
@@ -46,7 +49,7 @@ class Borrow:
 
     def __del__(self) -> None:
         loan = self._loan
-        if not loan.ended and not loan.source.kind.place.engine.closed:
+        if loan is not None and not loan.ended and not loan.source.kind.place.engine.closed:
             loan.end(loan.site)
             warnings.warn(
                 "borrow.drop() must be called before a borrow is collected, to say when the "

@@ -74,6 +74,12 @@ def schema(op: Any) -> Any:
     return op._schema
 
 
+def custom_kernel(op: Any) -> Any:
+    """The Python function of an op from `torch.library.custom_op`, or None."""
+    definition = torch._library.custom_ops.OPDEFS.get(op.name())
+    return None if definition is None else definition._init_fn
+
+
 def is_composite(op: Any) -> bool:
     """Whether autograd would have broken this op into others before it reached dispatch."""
     name = op.name()
