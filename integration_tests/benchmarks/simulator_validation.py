@@ -6,6 +6,8 @@ sees it, so it includes scratch space inside kernels. Run this on idle cores.
 """
 
 import argparse
+import gc
+import os
 import statistics
 import sys
 import time
@@ -130,6 +132,7 @@ def real_seconds(build, procs):
 
 
 def real_peak(build, procs):
+    gc.collect()  # or an earlier model's frees would be counted
     on_workers(start_watching_memory)
     step = trainer(build, procs)
     for _ in range(WARM_UP):
@@ -151,9 +154,10 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--profile", help="use this profile in place of calibrating")
     args = parser.parse_args()
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # it announces each start and stop
     rows, time_errors, memory_errors = [], [], []
     for procs in (1, 2):
-        print(f"Calibrating and running on {procs} of 2 procs", file=sys.stderr)
+        print(f"Calibrating and running on {procs} proc(s)", file=sys.stderr)
         hardware = load_hardware(args.profile) if args.profile else calibrate("cpu", procs=[procs])
         with monarch.local_mesh(gpus_per_host=procs) as mesh, mesh.activate():
             times = [real_seconds(build, procs) for build in MODELS.values()]
