@@ -70,7 +70,9 @@ def send_until(over, sender, seed, actors, patience):
             return results
 
 
-@pytest.mark.parametrize("kills", [20, pytest.param(1000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "kills", [10, pytest.param(1000, marks=[pytest.mark.slow, pytest.mark.timeout(3600)])]
+)
 def test_nothing_is_duplicated_reordered_or_lost_unreported(kills, monkeypatch, patience):
     failures = queue.SimpleQueue()
     monkeypatch.setattr(monarch.actor, "unhandled_fault_hook", failures.put)

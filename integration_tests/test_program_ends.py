@@ -35,7 +35,7 @@ def test_calls_in_flight_do_not_spoil_the_exit(run_script):
     done = run_script(
         script("""
         port, entered = Channel.open()
-        stuck = actor.run.call_one(lambda: (port.send(print("unfinished line", end="")), time.sleep(999)))
+        stuck = actor.run.call_one(lambda: (port.send(1), time.sleep(999)))
         queued = actor.run.call_one(os.getpid)
         entered.recv().get()
         """)

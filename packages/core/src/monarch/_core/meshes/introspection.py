@@ -63,5 +63,6 @@ def local_actors() -> list[tuple[str, int, int, str | None]]:
     for cell in list(slot.runtime().directory.cells.values()):
         if not cell.order.is_service:
             call = cell.running or next(iter(cell.unanswered.copy()), None)
-            actors.append((cell.name, cell.rank.rank, len(cell.inbox), call and call.route.method))
+            method = None if call is None else call.route.method
+            actors.append((cell.name, cell.rank.rank, len(cell.inbox), method))
     return actors

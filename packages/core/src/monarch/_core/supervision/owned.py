@@ -210,7 +210,7 @@ class OwnedActors(Owned):
     def _spawn(self, destinations: list[Destination]) -> Future[None]:
         started = _Started(self._target, [rank for _, rank, _ in destinations])
         cast(destinations, wire.SPAWN, self._route, self._payload, started)
-        return started
+        return started  # type: ignore[return-value]  # It decodes to None.
 
     def _stop(self, reason: str, patience: float, drain: bool) -> Future[None]:
         return self._stop_ranks(self.shape, reason, patience, drain)
