@@ -54,7 +54,7 @@ class Keeper:
             stdout=subprocess.PIPE,
             stderr=log,
             text=True,
-            start_new_session=True,  # Ray's SIGKILL to our group would leave it no time to clean up.
+            start_new_session=True,  # Out of reach of Ray's SIGKILL, so that it can clean up.
         )
         os.close(log)
         request = {"protocol": PROTOCOL, "secret": secret, "address": tcp_address(host, port)}

@@ -99,7 +99,7 @@ class JobTrait(ABC):
 
     @property
     def active(self) -> bool:
-        """Whether the job was applied and not killed since. See `alive` for the scheduler's view."""
+        """Whether the job was applied and not killed since. `alive` asks the scheduler."""
         return (self._found or self)._applied
 
     @property

@@ -11,7 +11,7 @@ import os
 import shutil
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from datetime import timedelta
 from types import ModuleType
@@ -130,15 +130,15 @@ async def get_or_create(
     if config.dryrun:
         raise AssertionError("dryrun is not supported for get_or_create(); use create().")
     commands = _commands()
-    server: ServerSpec | None
-    server = await commands.server_ready(f"{config.scheduler}:///{name}", check_interval)
+    ready: Callable[..., Awaitable[ServerSpec | None]] = commands.server_ready
+    server = await ready(f"{config.scheduler}:///{name}", check_interval)
     if server is not None and server.is_running:
         if not force_restart:
             return server
         await asyncio.to_thread(commands.kill_and_confirm, server.server_handle)
     handle = str(commands.create(config, name))
     try:
-        server = await commands.server_ready(handle, check_interval)
+        server = await ready(handle, check_interval)
     except BaseException:
         commands.kill(handle)
         raise
