@@ -13,6 +13,7 @@ from monarch._core.meshes.classic import local_gpu_count
 from monarch._core.meshes.introspection import (
     acknowledge,
     addresses_of,
+    is_slice,
     local_actors,
     procs_of,
     root_of,
@@ -59,6 +60,7 @@ __all__ = [
     "endpoint_failed",
     "host_named",
     "interceptors",
+    "is_slice",
     "live_controllers",
     "live_proc_meshes",
     "live_procs",

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 from monarch._core.mesh_trait import MeshTrait
 from monarch._core.meshes.actor_mesh import ActorMesh, spawn_actors
+from monarch._core.meshes.host_mesh import HostMesh
 from monarch._core.meshes.proc_mesh import ProcMesh
 from monarch._core.runtime import slot
 from monarch._core.runtime.wire import ProcAddress
@@ -22,6 +23,11 @@ def shape_of(mesh: MeshTrait) -> Shape:
 def view_of(mesh: M, shape: Shape) -> M:
     """Return the view of `mesh` that holds the root ranks in `shape`."""
     return mesh._with_shape(shape)
+
+
+def is_slice(hosts: HostMesh) -> bool:
+    """Return whether a host mesh leaves out some of the hosts that it was cut from."""
+    return len(hosts) < len(hosts._hosts)
 
 
 def root_of(procs: ProcMesh) -> ProcMesh:
