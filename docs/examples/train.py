@@ -164,7 +164,9 @@ def train(
 def default_text():
     from pydoc_data.topics import topics
 
-    return "\n".join(topics[name] for name in sorted(topics))
+    lines = (line for name in sorted(topics) for line in topics[name].splitlines())
+    # Tables and rules would teach the model little but long runs of one character.
+    return "\n".join(line.strip() for line in lines if line.strip()[:1] not in set("|+*=-"))
 
 
 def read_text(path):
