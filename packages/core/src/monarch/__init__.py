@@ -27,6 +27,7 @@ if TYPE_CHECKING:
         get_global_config,
         get_runtime_config,
     )
+    from monarch.tracing import trace
 
 __version__ = "0.1.0"
 __all__ = [
@@ -38,12 +39,14 @@ __all__ = [
     "configured",
     "get_global_config",
     "get_runtime_config",
+    "trace",
 ]
 
 _HOMES = {name: f"monarch.config:{name}" for name in __all__} | {
     "ActorFuture": "monarch.actor:Future",
     "NDSlice": "monarch._core.shape:Slice",
     "Shape": "monarch._core.shape:Shape",
+    "trace": "monarch.tracing:trace",
 }
 
 

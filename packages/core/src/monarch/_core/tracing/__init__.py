@@ -1,0 +1,1 @@
+"""Spans, meters and timelines. Nothing here touches a call until it is switched on."""
