@@ -54,6 +54,11 @@ async def sync_workspace(
             "Conda environments are not synced. Install the same packages on each host, and "
             "leave conda=False."
         )
+    if isinstance(mesh, HostMesh) and extension.is_slice(mesh):
+        raise RuntimeError(
+            "cannot call sync_workspace on a sliced host mesh. Call it on the whole mesh, or on "
+            "procs spawned on the slice."
+        )
     dirs = _directories(workspace)
     if remote_dir is None:
         remote_dir = WorkspaceLocation.FromEnvVar("WORKSPACE_DIR")
