@@ -46,7 +46,7 @@ class JobContract:
     """The hosts' own names in rank order, where the rig fixes them."""
 
     def definition(self, rig):
-        """Return the source of `make(meshes, broken=False)`. A broken job's workers cannot start."""
+        """Return the source of `make(meshes, broken=False)`. A broken job cannot start."""
         raise NotImplementedError
 
     @pytest.fixture
@@ -70,7 +70,9 @@ class JobContract:
             assert job.active and list(state.meshes) == ["first", "second"]
             a, b = (mesh.spawn_procs().spawn("probe", Probe) for mesh in state.meshes.values())
             hosts = [a.where.call_one().get(), a.ask.call_one(b).get()]
-            assert job.state().first is state.first
+            state.first.stop().get()
+            again = job.state().first.spawn_procs().spawn("probe", Probe)
+            assert again.where.call_one().get() == hosts[0]
             report(id=job.apply_id, hosts=hosts, secret=job.secret)
             """
         first = run(use)

@@ -41,7 +41,7 @@ class SlurmContract(JobContract):
             """
             import pytest, subprocess
 
-            with pytest.raises(RuntimeError, match="(?s)Failed to submit SLURM job.*invalid partition"):
+            with pytest.raises(RuntimeError, match="(?s)Failed to submit.*invalid partition"):
                 SlurmJob({"hosts": 1}, partition="absent").state()
             with pytest.raises(RuntimeError, match="Timeout waiting for SLURM job .* PENDING"):
                 SlurmJob({"hosts": 1}, partition="closed", job_start_timeout=0.1).state()

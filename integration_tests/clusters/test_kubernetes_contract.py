@@ -39,14 +39,17 @@ class TestKubernetesJob(JobContract):
                 return job
             """
 
-    def test_pods_that_cannot_be_placed_say_why_and_are_removed(self, rig, run):
+    def test_pods_that_cannot_be_placed_say_why_and_go_with_the_script(self, rig, folder):
         text = """
-            job = KubernetesJob(timeout=20)
+            job = KubernetesJob()
             job.add_mesh("big", 2, image_spec=ImageSpec(IMAGE, {"nvidia.com/gpu": 8}))
             job.state()
             """
-        error = run(text, check=False).stderr.rpartition("RuntimeError")[2]
-        assert "Missing ranks [0, 1]" in error and "Insufficient nvidia.com/gpu" in error
+        with rig.start_script(program(self.definition(rig), text), folder) as script:
+            line = next(line for line in script.stderr if "Insufficient nvidia.com/gpu" in line)
+            script.terminate()
+            script.communicate()
+        assert "Missing ranks [0, 1]" in line
         rig.wait_until_released()
 
     def test_a_refused_object_takes_the_earlier_ones_with_it(self, rig, run):
@@ -89,7 +92,8 @@ class TestKubernetesJob(JobContract):
             f"""
             job = KubernetesJob("default")
             job.add_mesh("hosts", 2, image_spec={IMAGE!r})
-            names = job.state(None).hosts.spawn_procs().spawn("p", Probe).where.call().get().values()
+            procs = job.state(None).hosts.spawn_procs()
+            names = procs.spawn("p", Probe).where.call().get().values()
             job.kill()
             report(hosts=len(set(names)))
             """

@@ -38,7 +38,8 @@ class TestRayJob(JobContract):
             ray.init(address="auto", namespace="mine")
             job = RayJob({"hosts": 2})
             job.state(None)
-            (group,) = [g for g in ray.util.placement_group_table().values() if g["state"] == "CREATED"]
+            groups = ray.util.placement_group_table().values()
+            (group,) = [g for g in groups if g["state"] == "CREATED"]
             job.kill()
             report(nodes=len(set(group["bundles_to_node_id"].values())))
             """

@@ -37,7 +37,8 @@ class TestSSHJob(JobContract):
             job = ssh({listed!r}, python_exe={str(python)!r}, monarch_port=0)
             hosts = job.state(None).hosts
             names = hosts.spawn_procs().spawn("probe", Probe).where.call().get().values()
-            assert exec_command(hosts, 'test "$PWD" = "$WANTED"', {{"WANTED": os.getcwd()}}).get() == 0
+            wanted = dict(WANTED=os.getcwd())
+            assert exec_command(hosts, 'test "$PWD" = "$WANTED"', wanted).get() == 0
             job.kill()
             report(names=names)
             """
@@ -66,7 +67,8 @@ class TestSSHJob(JobContract):
     def test_an_interrupted_start_releases_the_hosts_that_had_started(self, rig, folder):
         python = folder / "python"
         python.write_text(
-            f'#!/bin/sh\n[ "$(uname -n)" = h1 ] || exec cat >/dev/null\nexec "{sys.executable}" "$@"\n'
+            f'#!/bin/sh\n[ "$(uname -n)" = h1 ] || exec cat >/dev/null\n'
+            f'exec "{sys.executable}" "$@"\n'
         )
         python.chmod(0o755)
         text = program(self.definition(rig), f"ssh('h1 h2', python_exe={str(python)!r}).state()")

@@ -24,6 +24,16 @@ def test_each_name_of_a_local_job_is_this_machine(tmp_path, patience):
     assert exec_command(state.b, "exit 3").get(patience) == 3
 
 
+@pytest.mark.filterwarnings("error:Future.get")
+async def test_a_job_starts_and_ends_inside_an_event_loop_and_after_a_shutdown():
+    job = ProcessJob({"a": 1, "b": 1})
+    try:
+        await job.state(cached_path=None).a.shutdown()
+    finally:
+        job.kill()
+    assert not job.active
+
+
 def test_a_local_batch_script_joins_the_job_that_runs_it(tmp_path, monkeypatch, patience):
     monkeypatch.chdir(tmp_path)
     Path("my script.py").write_text(

@@ -10,11 +10,10 @@ import importlib
 import math
 import threading
 from abc import ABC, abstractmethod
-from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
 from monarch.actor import Future, HostMesh, ProcMesh, attach_to_workers
-from monarch.actor.extension import Promise
+from monarch.actor.extension import Promise, block_on
 from monarch.allocator._alloc import Alloc, Allocator, AllocSpec, Setup
 from monarch.transport import Address
 
@@ -127,9 +126,7 @@ class RemoteAllocator(Allocator):
         *across, (label, per_host) = spec.extent.items()
         hosts = attach_to_workers(workers=addresses, name=self.world_id)
         try:
-            # The caller may be on an event loop, where `get` would warn.
-            with ThreadPoolExecutor(1) as pool:
-                pool.submit(hosts.initialized.get).result()
+            block_on(hosts.initialized)
         except Exception as error:
             raise RuntimeError(
                 f"no process has ever been allocated for {self.world_id!r}: {error}"

@@ -15,10 +15,14 @@ from abc import abstractmethod
 from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from monarch.job._trait import JobState, JobTrait
 from monarch.job._waiting import Wait
 from monarch.transport import Address, Credentials, Refused, dial
+
+if TYPE_CHECKING:
+    from monarch.actor import HostMesh
 
 WORKER_MODULE = "monarch.job.worker"
 _PROBE_TIMEOUT = 10.0
@@ -48,7 +52,7 @@ class WorkerJob(JobTrait):
     connect_timeout: float = 300.0
 
     _secret: str | None = None
-    _attached: tuple[dict[str, list[str]], JobState] | None = None
+    _attached: tuple[HostMesh, ...] = ()
 
     def __init__(self, meshes: Mapping[str, int] | None = None) -> None:
         if not isinstance(meshes, Mapping | None):
@@ -113,17 +117,14 @@ class WorkerJob(JobTrait):
         if not self.active:
             if not self._meshes:
                 raise ValueError(f"This {type(self).__name__} has no hosts. Add a mesh first.")
-            self._secret, self._attached = secrets.token_hex(32), None
+            self._secret, self._attached = secrets.token_hex(32), ()
         super().apply(client_script)
 
     def kill(self) -> None:
         job = self._found if isinstance(self._found, WorkerJob) else self
-        if job._attached is not None and not job._joined and job._killable():
-            # Procs stopped on purpose run their cleanup, and are not reported as failures.
-            meshes, job._attached = job._attached[1].meshes.values(), None
-            with contextlib.suppress(RuntimeError, OSError):  # A host may be lost or shut down.
-                for stopped in [mesh.stop() for mesh in meshes]:
-                    stopped.get(timeout=_STOP_TIMEOUT)
+        if job._attached and not job._joined and job._killable():
+            meshes, job._attached = job._attached, ()
+            _stop_procs(meshes)
         super().kill()
 
     def _killable(self) -> bool:
@@ -146,11 +147,10 @@ class WorkerJob(JobTrait):
 
     def _state(self) -> JobState:
         from monarch.actor import attach_to_workers
+        from monarch.actor.extension import block_on
 
         try:
             workers = self._wait_for_hosts()
-            if self._attached is not None and self._attached[0] == workers:
-                return self._attached[1]
             self._wait_for_workers(workers)
         except RuntimeError as error:
             if detail := self._diagnose().strip():
@@ -163,10 +163,10 @@ class WorkerJob(JobTrait):
             meshes[name] = attach_to_workers(
                 ca=ca, workers=addresses, name=name, secret=proof.secret
             )
+        self._attached += tuple(meshes.values())
         for mesh in meshes.values():
-            mesh.initialized.get()
-        self._attached = workers, JobState(meshes)
-        return self._attached[1]
+            block_on(mesh.initialized)
+        return JobState(meshes)
 
     def _wait_for_hosts(self) -> dict[str, list[str]]:
         wait = Wait(self._describe(), self.start_timeout)
@@ -194,6 +194,19 @@ class WorkerJob(JobTrait):
                 wait.pause(f"{len(silent)} of {total} do not answer yet ({first})")
         finally:
             pool.shutdown(cancel_futures=True)
+
+
+def _stop_procs(meshes: Iterable[HostMesh]) -> None:
+    """Procs that are stopped on purpose run their cleanup, and are not reported as failures."""
+    from monarch.actor.extension import block_on
+
+    stopping = []
+    for mesh in meshes:
+        with contextlib.suppress(RuntimeError):  # The script has shut it down.
+            stopping.append(mesh.stop())
+    for stopped in stopping:
+        with contextlib.suppress(RuntimeError, OSError):  # A host is lost or stuck.
+            block_on(stopped, _STOP_TIMEOUT)
 
 
 def _probe(address: str, credentials: Credentials, timeout: float) -> str | None:
