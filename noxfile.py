@@ -83,7 +83,7 @@ def integration(session):
 @nox.session
 def clusters(session):
     """Start real schedulers on this machine and train under each. Needs root."""
-    python = environment(session, group("dev", "clusters"))
+    python = environment(session, group("test", "clusters"), name="clusters")
     session.run(python, "integration_tests/rigs/install.py")
     session.env["MONARCH_REQUIRE_CLUSTERS"] = "1"  # A missing scheduler fails instead of skipping.
     session.run(python, *PYTEST, "-m", "", *targets(session, "integration_tests/clusters"))
