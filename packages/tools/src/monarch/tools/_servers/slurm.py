@@ -41,6 +41,8 @@ def replicas(job_id: str) -> list[Replica]:
         part, state, host, reason, name = line.split("|", 4)
         role, _, rank = name.rpartition("-")
         if part.partition("+")[0] == job_id and role and rank.isdecimal():
+            if state == "COMPLETING" and reason == "NonZeroExitCode":
+                state = "FAILED"
             found.append(Replica(role, int(rank), _STATES.get(state, "UNKNOWN"), host, reason))
     return found
 

@@ -3,6 +3,7 @@
 Threading: any thread.
 """
 
+import atexit
 import enum
 import functools
 import importlib
@@ -51,7 +52,9 @@ def scheduler_factories() -> dict[str, Any]:
 @functools.cache
 def torchx_runner() -> Any:
     """Return the runner. There is one, as `local_cwd` jobs live only as long as theirs does."""
-    return load("runner").Runner("", scheduler_factories())
+    runner = load("runner").Runner("", scheduler_factories())
+    atexit.register(runner.close)  # Its finaliser would run too late to end them.
+    return runner
 
 
 def split_handle(handle: str) -> tuple[str, str, str]:
