@@ -35,6 +35,16 @@ if TYPE_CHECKING:
     from monarch.tensor_engine._controller.streams import Borrow, Stream, get_active_stream
     from monarch.tensor_engine._controller.tensor import Tensor
     from monarch.tensor_engine._errors import DeviceException, RemoteException
+    from monarch.tensor_engine._remote.autograd import (
+        RemoteAutogradFunction,
+        remote_autograd_function,
+    )
+    from monarch.tensor_engine._remote.functions import function_resolvers
+    from monarch.tensor_engine._remote.module import OpaqueModule
+    from monarch.tensor_engine._remote.objects import OpaqueObject, opaque_method
+    from monarch.tensor_engine._remote.opaque import OpaqueRef
+    from monarch.tensor_engine._remote.pipes import Pipe, create_pipe, remote_generator
+    from monarch.tensor_engine._remote.remote import Remote, call_on_shard_and_fetch, remote
 
 _MODULES = {
     "._controller.collectives": "MeshSliceTensor reduce reduce_ slice_mesh to_mesh",
@@ -52,6 +62,13 @@ _MODULES = {
     "._controller.streams": "Borrow Stream get_active_stream",
     "._controller.tensor": "Tensor",
     "._errors": "DeviceException RemoteException",
+    "._remote.autograd": "RemoteAutogradFunction remote_autograd_function",
+    "._remote.functions": "function_resolvers",
+    "._remote.module": "OpaqueModule",
+    "._remote.objects": "OpaqueObject opaque_method",
+    "._remote.opaque": "OpaqueRef",
+    "._remote.pipes": "Pipe create_pipe remote_generator",
+    "._remote.remote": "Remote call_on_shard_and_fetch remote",
     "monarch.rdma": "RDMABuffer is_available",
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names.split()}
@@ -63,17 +80,26 @@ __all__ = [
     "Future",
     "LoggingLocation",
     "MeshSliceTensor",
+    "OpaqueModule",
+    "OpaqueObject",
+    "OpaqueRef",
+    "Pipe",
     "RanksDisagree",
+    "Remote",
+    "RemoteAutogradFunction",
     "RemoteException",
     "RemoteProcessGroup",
     "SocketType",
     "Stream",
     "Tensor",
+    "call_on_shard_and_fetch",
     "coalescing",
     "compile",
     "connect",
+    "create_pipe",
     "distribute",
     "fetch_shard",
+    "function_resolvers",
     "get_active_mesh",
     "get_active_stream",
     "grad_function",
@@ -82,9 +108,13 @@ __all__ = [
     "local_mesh",
     "local_meshes",
     "no_mesh",
+    "opaque_method",
     "python_local_mesh",
     "reduce",
     "reduce_",
+    "remote",
+    "remote_autograd_function",
+    "remote_generator",
     "set_meta",
     "show",
     "slice_mesh",

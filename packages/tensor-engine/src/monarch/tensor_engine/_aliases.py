@@ -8,7 +8,26 @@ def _rows(names: str, module: str = "monarch.tensor_engine") -> dict[str, str]:
     return {name: f"{module}:{name}" for name in names.split()}
 
 
+_REMOTE = "monarch.tensor_engine._remote"
+_WORKER = "monarch.tensor_engine._worker"
+
 ALIASES = {
+    "monarch.cached_remote_function": _rows("RemoteAutogradFunction remote_autograd_function"),
+    "monarch.common.opaque_ref": _rows("OpaqueRef"),
+    "monarch.common.pipe": _rows("FakePipe Pipe create_pipe remote_generator", f"{_REMOTE}.pipes"),
+    "monarch.common.process_group": _rows(
+        "SingleControllerProcessGroupWrapper", f"{_WORKER}.groups"
+    ),
+    "monarch.common.remote": _rows("Remote call_on_shard_and_fetch remote"),
+    "monarch.opaque_module": _rows("OpaqueModule"),
+    "monarch.opaque_object": _rows("OpaqueObject opaque_method"),
+    "monarch.remote_class": _rows("ControllerRemoteClass WorkerRemoteClass", f"{_REMOTE}.classes"),
+    "monarch.tensor_worker_main": _rows("initialize_logging", f"{_WORKER}.logs"),
+    "monarch.worker._testing_function": _rows(
+        "all_gather all_gather_into_tensor all_reduce all_to_all all_to_all_single barrier "
+        "broadcast gather irecv isend reduce reduce_scatter reduce_scatter_tensor scatter",
+        f"{_REMOTE}.collectives",
+    ),
     "monarch.common._coalescing": _rows("coalescing compile"),
     "monarch.common.borrows": _rows("Borrow"),
     "monarch.common.device_mesh": _rows(

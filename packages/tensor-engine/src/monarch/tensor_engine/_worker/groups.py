@@ -28,6 +28,7 @@ class _Current(threading.local):
     stream: int | None = None
     rank: int | None = None
     world_size = 1
+    last_failure = ""  # what stopped the latest command that could not run
 
 
 current = _Current()

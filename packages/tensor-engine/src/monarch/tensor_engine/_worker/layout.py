@@ -18,7 +18,7 @@ def contains(mesh: Shape, rank: int) -> bool:
     return mesh.index_of(rank) is not None
 
 
-def _coordinates(mesh: Shape, rank: int) -> dict[str, int]:
+def coordinates(mesh: Shape, rank: int) -> dict[str, int]:
     index = mesh.index_of(rank)
     assert index is not None
     coordinates = {}
@@ -42,7 +42,7 @@ def _vary(mesh: Shape, fixed: dict[str, int], dims: tuple[str, ...]) -> tuple[in
 @functools.lru_cache(maxsize=4096)
 def group_ranks(mesh: Shape, dims: tuple[str, ...], rank: int) -> tuple[int, ...]:
     """Return the ranks that differ from `rank` only along `dims`, row-major in their order."""
-    return _vary(mesh, _coordinates(mesh, rank), dims)
+    return _vary(mesh, coordinates(mesh, rank), dims)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -50,7 +50,7 @@ def sender_to(source: Shape, destination: Shape, rank: int) -> int | None:
     """Return the rank that `rank` receives a transfer from."""
     if not contains(destination, rank):
         return None
-    return _rank_at(source, _coordinates(destination, rank))
+    return _rank_at(source, coordinates(destination, rank))
 
 
 @functools.lru_cache(maxsize=4096)
@@ -59,4 +59,4 @@ def receivers_from(source: Shape, destination: Shape, rank: int) -> tuple[int, .
     if not contains(source, rank):
         return ()
     extra = tuple(label for label in destination.labels if label not in source.labels)
-    return _vary(destination, _coordinates(source, rank), extra)
+    return _vary(destination, coordinates(source, rank), extra)

@@ -35,6 +35,8 @@ from monarch.tensor_engine._worker.poison import (
     spoil,
 )
 
+_FAILURES_KEPT = 256
+
 #: Takes a command's name, start and end, in nanoseconds.
 Recorder: TypeAlias = Callable[[str, int, int], None]
 
@@ -64,6 +66,7 @@ class Rank(NamedTuple):
     cuda: int | None  # the device's ordinal
     owns_process: bool
     default_dtype: torch.dtype
+    failures: dict[int, str]  # the latest messages, by key
 
 
 class Stream:
@@ -78,7 +81,6 @@ class Stream:
         self._batches = queue.SimpleQueue()
         self._remaining: Iterator[Any] = iter(())
         self._end = 0
-        self._stopped = False
         self.thread = threading.Thread(
             target=self._serve, name=f"monarch-stream-{stream.name}", daemon=True
         )
@@ -88,8 +90,7 @@ class Stream:
         self._batches.put((batch, position, record))
 
     def stop(self) -> None:
-        """End the thread after the batch it is running."""
-        self._stopped = True
+        """End the thread after the batches that were posted."""
         self._batches.put(None)
 
     def _serve(self) -> None:
@@ -101,7 +102,7 @@ class Stream:
                 torch.cuda.set_device(self.shared.cuda)
                 if self.id:
                     torch.cuda.set_stream(torch.cuda.Stream())
-            while (work := self._batches.get()) is not None and not self._stopped:
+            while (work := self._batches.get()) is not None:
                 self._run_batch(*work)
                 del work
         except BaseException:
@@ -268,7 +269,12 @@ class Stream:
         if key == CLEAN:
             position = self._end - operator.length_hint(self._remaining) - 1
             key = failure_key(position, self.rank)
-            self.shared.emit(Failed(describe(error, position, self.rank, site, name)))
+            failure = describe(error, position, self.rank, site, name)
+            self.shared.emit(Failed(failure))
+            if len(self.shared.failures) >= _FAILURES_KEPT:
+                self.shared.failures.clear()
+            self.shared.failures[key] = failure.message
+        groups.current.last_failure = self.shared.failures.get(key) or str(Poisoned(key))
         for channel in channels:
             channel.fail(key)
         traceback.clear_frames(error.__traceback__)

@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import itertools
 import threading
+import time
 import traceback
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
@@ -80,7 +81,7 @@ class Worker:
         self._emit = emit
         self._network = Network(placement, cuda is not None, emit)
         dtype = torch.get_default_dtype()
-        self._shared = Rank(placement, self._network, emit, cuda, owns_process, dtype)
+        self._shared = Rank(placement, self._network, emit, cuda, owns_process, dtype, {})
         if dedicated:
             groups.join_world(self._network, placement.rank, placement.world_size)
         self._cells: dict[int, Cell] = {}
@@ -123,13 +124,14 @@ class Worker:
     def notice(self, notice: Notice) -> None:
         self._network.notice(notice)
 
-    def close(self, patience: float = 5.0) -> None:
-        """Stop the streams and free everything. A stream stuck in user code is left behind."""
+    def close(self, patience: float = 2.0) -> None:
+        """Let the streams finish, and free everything. One that takes longer is left behind."""
         for stream in self._streams.values():
             stream.stop()
-        self._network.close()
+        deadline = time.monotonic() + patience
         for stream in self._streams.values():
-            stream.thread.join(patience)
+            stream.thread.join(max(0, deadline - time.monotonic()))
+        self._network.close()
         for group in self._groups:
             group.unregister()
         groups.leave_world(self._network)
