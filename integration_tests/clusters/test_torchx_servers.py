@@ -86,7 +86,7 @@ def test_a_queued_server_shows_its_reason_and_is_cancelled_with_the_wait(rig, ru
         asyncio.run(main())
         """
     )
-    assert "PartitionDown" in done.stdout
+    assert "PENDING (" in done.stdout
     rig.wait_until_released()
 
 

@@ -44,7 +44,19 @@ def replicas(job_id: str) -> list[Replica]:
             if state == "COMPLETING" and reason == "NonZeroExitCode":
                 state = "FAILED"
             found.append(Replica(role, int(rank), _STATES.get(state, "UNKNOWN"), host, reason))
-    return found
+    if not any(replica.host for replica in found):
+        return found
+    addresses = _node_addresses()
+    return [one._replace(host=addresses.get(one.host) or one.host) for one in found]
+
+
+def _node_addresses() -> dict[str, str]:
+    """Return each node's NodeAddr, since the name that Slurm uses need not be in DNS."""
+    try:
+        lines = _run("sinfo", "-h", "--all", "--Node", "--format=%N|%o").split()
+    except (RuntimeError, OSError):
+        return {}  # Some sites hide node information.
+    return dict(line.split("|", 1) for line in lines if "|" in line)
 
 
 def cancel(job_id: str) -> None:
@@ -52,7 +64,8 @@ def cancel(job_id: str) -> None:
 
 
 def _run(*command: str) -> str:
-    env = {k: v for k, v in os.environ.items() if not k.startswith(("SQUEUE_", "SCANCEL_"))}
+    defaults = ("SQUEUE_", "SINFO_", "SCANCEL_")  # The user's could hide the job.
+    env = {key: value for key, value in os.environ.items() if not key.startswith(defaults)}
     done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=300)
     if done.returncode and "Invalid job id" not in done.stderr:
         raise RuntimeError(f"{command[0]} failed: {done.stderr.strip()}")
