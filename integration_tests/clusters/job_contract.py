@@ -92,7 +92,7 @@ class JobContract:
 
     def test_a_failed_start_says_why_and_releases_everything(self, rig, run, folder):
         done = run("make(dict(first=1, second=1), broken=True).state()", check=False)
-        error = done.stderr.rpartition("RuntimeError: ")
+        error = done.stderr.partition("\nRuntimeError: ")
         assert done.returncode == 1 and error[1], done.stderr
         assert "no-such" in error[2], done.stderr
         assert not (folder / ".monarch/job_state.pkl").exists()

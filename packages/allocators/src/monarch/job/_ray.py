@@ -73,6 +73,11 @@ class RayJob(WorkerJob):
     the default puts each host on its own node.
     """
 
+    _unsaved = (*WorkerJob._unsaved, "_created")
+
+    # A dead actor cannot be found by name; only its creator's handle still says why it died.
+    _created: tuple[Any, ...] = ()
+
     def __init__(
         self,
         meshes: Mapping[str, int] | None = None,
@@ -116,7 +121,7 @@ class RayJob(WorkerJob):
         ray = _import_ray()
         if not ray.is_initialized():
             try:
-                ray.init(address=self._address or "auto", namespace=_NAMESPACE)
+                ray.init(address=self._address or "auto", namespace=_NAMESPACE, log_to_driver=False)
             except ConnectionError as error:
                 raise RuntimeError(
                     f"Cannot reach a Ray cluster at {self._address or 'auto'}: {error} "
@@ -162,12 +167,14 @@ class RayJob(WorkerJob):
                 [self._bundle] * hosts, self._strategy, name=self._name(), lifetime="detached"
             )
             keeper = ray.remote(Keeper)
-            for index in range(hosts):
+            self._created = tuple(
                 keeper.options(
                     name=f"{self._name()}-{index}",
                     scheduling_strategy=placed_in(group, index),
                     **options,
                 ).remote()
+                for index in range(hosts)
+            )
         except BaseException:
             self._kill()
             raise
@@ -183,11 +190,10 @@ class RayJob(WorkerJob):
                 f"{len(group['bundles'])} x {self._bundle} placed by {self._strategy}, "
                 f"and {free} is free on {sum(node['Alive'] for node in ray.nodes())} nodes"
             )
-        keepers = self._keepers()
+        keepers = self._created or self._keepers()
         if lost := [index for index, keeper in enumerate(keepers) if keeper is None]:
             raise RuntimeError(
-                f"{self._describe()} has lost connection to hosts {lost}: their Ray actors died. "
-                "Every node needs monarch-mesh[allocators] in Ray's Python environment."
+                f"{self._describe()} has lost connection to hosts {lost}: their Ray actors died."
             )
         calls = [keeper.serve.remote(self.secret, self._port, self._cwd) for keeper in keepers]
         try:
