@@ -73,7 +73,7 @@ def _forward(cls: Any, needs_input_grad: tuple[bool, ...], args: tuple[Any, ...]
             cls.setup_context(ctx, args, result)
     known = _tensors(args, result)
     places = {id(tensor): at for at, tensor in reversed(list(enumerate(known)))}
-    extra = []
+    extra: list[torch.Tensor] = []
     for tensor in ctx.saved_tensors:
         if tensor is not None and id(tensor) not in places:
             places[id(tensor)] = len(known) + len(extra)

@@ -5,17 +5,23 @@ Threading: plain values.
 
 from __future__ import annotations
 
+import copyreg
 import functools
 import pkgutil
 import sys
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import cloudpickle
 import torch
-from torch.utils._pytree import tree_is_leaf, tree_structure, tree_unflatten
+from torch.utils._pytree import TreeSpec, tree_is_leaf, tree_structure, tree_unflatten
 
 from monarch.tensor_engine._controller.calls import Outcome
+
+# Outcomes travel to and from workers, and torch warns when it unpickles the spec of a leaf.
+if (_leaf_spec := type(tree_structure(None))) is not TreeSpec:
+    copyreg.pickle(_leaf_spec, lambda _: (tree_structure, (None,)))
 
 
 def load(path: str) -> Callable[..., Any]:
@@ -27,7 +33,8 @@ def load(path: str) -> Callable[..., Any]:
     return function
 
 
-class Imported(NamedTuple):
+@dataclass(frozen=True)
+class Imported:
     """A function that is looked up where it is called."""
 
     path: str
@@ -115,7 +122,7 @@ def _align(promised: Any, real: Any) -> list[Any]:
 
 
 def aligned_leaves(outcome: Outcome, result: Any) -> Any:
-    """Return a real result in the order of `outcome`, whose dicts may list their keys in another."""
+    """Return a real result in the order of `outcome`, whose dicts may be ordered differently."""
     if outcome.structure.is_leaf() or not outcome.outputs:
         return result
     parts = _align(tree_unflatten([...] * len(outcome.leaves), outcome.structure), result)

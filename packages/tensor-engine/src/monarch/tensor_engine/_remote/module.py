@@ -106,7 +106,7 @@ class OpaqueModule:
             return graph, [leaf for leaf in flat[0] if isinstance(leaf, torch.Tensor)]
 
         inputs = [leaf for leaf, want in zip(leaves, wanted, strict=True) if want]
-        outputs = iter(_Step.apply(run, *inputs))
+        outputs = iter(_Step.apply(run, *inputs))  # type: ignore[no-untyped-call]
         results, spec = flat
         results = [next(outputs) if isinstance(x, torch.Tensor) else x for x in results]
         return tree_unflatten(results, spec)

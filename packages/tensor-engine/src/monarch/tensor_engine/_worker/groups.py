@@ -77,7 +77,7 @@ class SingleControllerProcessGroupWrapper(dist.ProcessGroup):
     """
 
     def __init__(self, rank: int, ranks: tuple[int, ...]) -> None:
-        dist.ProcessGroup.__init__(self, ranks.index(rank), len(ranks))  # type: ignore[call-arg,arg-type]
+        dist.ProcessGroup.__init__(self, ranks.index(rank), len(ranks))  # type: ignore[call-arg]
         self.ranks = ranks
         self._name = f"monarch-{next(_names)}"
 
@@ -109,7 +109,7 @@ class SingleControllerProcessGroupWrapper(dist.ProcessGroup):
         """Enter torch.distributed's tables, which translate global ranks to the group's."""
         world = _registry._world
         world.pg_group_ranks[self] = {rank: index for index, rank in enumerate(self.ranks)}
-        world.pg_map[self] = (self.getBackendName(), dist.HashStore())
+        world.pg_map[self] = (self.getBackendName(), torch._C._distributed_c10d.HashStore())
         world.pg_names[self] = self._name
         world.pg_backend_config[self] = "cpu:gloo,cuda:nccl"
         world.pg_to_tag[self] = f"ptd:{self._name}"

@@ -164,7 +164,7 @@ class Shipment:
         legs.sort(key=lambda leg: leg.ranks)
         for phase, *args in ((_Leg.propose, key), (_Leg.start, buffer), (_Leg.finish,)):
             for leg in legs:
-                leg.attempt(phase, *args)  # type: ignore[arg-type]
+                leg.attempt(phase, *args)
         if incoming is not None:
             arrived = incoming.key == CLEAN
             stream.env[command.out] = buffers[False] if arrived else Missing(incoming.key)

@@ -46,7 +46,7 @@ def _collective_timeout() -> timedelta:
         raise ValueError(f"MONARCH_COLLECTIVE_TIMEOUT is {text!r}; give it in seconds.") from None
 
 
-class _Store(dist.Store):
+class _Store(torch._C._distributed_c10d.Store):
     """Every member gets every entry, so reading is a local wait."""
 
     def __init__(self, network: Network, link: str, ranks: tuple[int, ...]) -> None:
@@ -93,7 +93,7 @@ class Link:
             options = _c10d.ProcessGroupNCCL.Options()
             options._timeout = network.timeout
             options.global_ranks_in_group = list(ranks)
-            store = dist.PrefixStore("nccl", self._store)
+            store = _c10d.PrefixStore("nccl", self._store)
             self._nccl = _c10d.ProcessGroupNCCL(store, index, len(ranks), options)
             self.group._register_backend(torch.device("cuda"), kinds.NCCL, self._nccl)
         elif cuda:
@@ -221,6 +221,9 @@ class Network:
         if link is None and self.cause(name, ranks) == CLEAN:
             try:
                 link = self._links[name] = Link(self, name, ranks, cuda)
+                if self.cause(name, ranks) == CLEAN:
+                    # No rank may go on, fail and abort while its peers are still connecting.
+                    link.group.allreduce([torch.zeros(1, device="cpu")]).wait()
             except Exception:
                 if self.cause(name, ranks) == CLEAN:
                     raise
@@ -254,8 +257,8 @@ class Network:
                 raise TimeoutError(
                     f"Ranks {ranks} did not all join a collective in {self.timeout}."
                 )
-            if (cause := self.cause(link, ranks)) != CLEAN:
-                raise Poisoned(cause)
+            if key not in self.entries.get(link, ()):
+                raise Poisoned(self.cause(link, ranks))
             return self.entries[link][key]
 
     def explain(self, error: BaseException, channels: Sequence[Channel]) -> int:
@@ -264,14 +267,14 @@ class Network:
             return error.key
         if not channels or not isinstance(error, RuntimeError):
             return CLEAN
-        if not _DISCONNECTED.search(str(error)):
-            return CLEAN
 
         def cause() -> int:
             return min(channel.cause for channel in channels)
 
         # A closed socket travels faster than the notice that says why it closed.
-        patience = 0 if "Timed out" in str(error) else _EXPLANATION_TIMEOUT
+        text = str(error)
+        closed = _DISCONNECTED.search(text) and "Timed out" not in text
+        patience = _EXPLANATION_TIMEOUT if closed else 0
         with self._changed:
             self._changed.wait_for(lambda: cause() != CLEAN, patience)
         return cause()
