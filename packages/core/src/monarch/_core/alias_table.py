@@ -50,6 +50,8 @@ ALIASES: dict[str, dict[str, str]] = {
     "monarch._src.actor.telemetry": _actor("get_meter span traced"),
     "monarch._src.actor.v1.host_mesh": _HOST_MESH,
     "monarch._src.actor.v1.proc_mesh": _PROC_MESH,
+    "monarch._src.rdma.rdma": {"*": "monarch.rdma"},
+    "monarch._src.tensor_engine.rdma": {"*": "monarch.rdma"},
     "monarch._src.spmd": {"*": "monarch.spmd"},
     "monarch._src.spmd.actor": _from("monarch.spmd", "SPMDActor"),
     f"{_BINDINGS}.channel": _actor("ChannelAddr ChannelTransport"),

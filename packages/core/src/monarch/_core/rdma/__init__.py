@@ -1,0 +1,1 @@
+"""One-sided transfers between the processes of a mesh."""

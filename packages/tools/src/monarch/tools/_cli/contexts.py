@@ -1,0 +1,153 @@
+"""`monarch context`, and where the other commands keep a project's job.
+
+`.monarch/<name>/` holds `spec`, the import path of a job object, and `state.pkl`,
+the started job. `.monarch/job_state.pkl`, which `JobTrait.state` uses by default,
+links to the active context's, so scripts and commands share one job.
+"""
+
+from __future__ import annotations
+
+import argparse
+import os
+import re
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from monarch.tools._cli.output import show
+
+if TYPE_CHECKING:
+    from monarch.job import JobTrait
+
+HELP = "keep several jobs for one project, and switch between them"
+
+_ROOT = Path(".monarch")
+_LINK = _ROOT / "job_state.pkl"
+_DEFAULT = "default"
+
+
+def _folder(name: str) -> Path:
+    if not re.fullmatch(r"\w[\w. -]*", name) or name == "logs" or name.startswith(_LINK.stem):
+        raise ValueError(
+            f"{name!r} cannot name a context. Use letters, digits, '-', '.' and '_'; "
+            "'logs' and 'job_state' are taken."
+        )
+    return _ROOT / name
+
+
+def _names() -> list[str]:
+    found = {path.parent.name for path in _ROOT.glob("*/spec")}
+    return sorted(found | {_DEFAULT})
+
+
+def active() -> str:
+    return Path(os.readlink(_LINK)).parent.name if _LINK.is_symlink() else _DEFAULT
+
+
+def _existing(name: str) -> str:
+    if name not in _names():
+        raise LookupError(
+            f"There is no context {name!r}. Choose from {_names()}, or make it with "
+            "`monarch context create`."
+        )
+    return name
+
+
+def state_path(name: str) -> Path:
+    if name == _DEFAULT and _LINK.is_file() and not _LINK.is_symlink():
+        return _LINK  # A script saved its job before there were contexts.
+    return _folder(name) / "state.pkl"
+
+
+def _create(name: str) -> None:
+    folder = _folder(name)
+    if not _ROOT.is_dir():
+        _ROOT.mkdir(mode=0o700)
+        (_ROOT / ".gitignore").write_text("*\n")
+    folder.mkdir(mode=0o700, exist_ok=True)
+    (folder / "spec").touch()
+
+
+def use(name: str) -> None:
+    _create(name)
+    if state_path(_DEFAULT) == _LINK:
+        _create(_DEFAULT)
+        target = _folder(_DEFAULT) / "state.pkl"
+        if target.exists():
+            raise FileExistsError(f"Both {_LINK} and {target} hold a job. Kill one: monarch kill")
+        _LINK.replace(target)
+    fresh = _ROOT / f".link-{os.getpid()}"
+    fresh.symlink_to(Path(name, "state.pkl"))
+    fresh.replace(_LINK)
+
+
+def read_spec() -> str:
+    path = _folder(active()) / "spec"
+    return path.read_text(encoding="utf-8").strip() if path.exists() else ""
+
+
+def write_spec(spec: str) -> None:
+    use(active())
+    (_folder(active()) / "spec").write_text(f"{spec}\n", encoding="utf-8")
+
+
+def make_project_importable() -> None:
+    if os.getcwd() not in sys.path:
+        sys.path.insert(0, os.getcwd())
+
+
+def saved_job(name: str | None = None) -> JobTrait | None:
+    from monarch.job import job_load
+
+    make_project_importable()
+    path = state_path(active() if name is None else _existing(name))
+    return job_load(path) if path.exists() else None
+
+
+def kill(name: str | None = None) -> bool:
+    """End a context's job and delete its state. Return whether there was one."""
+    job = saved_job(name)
+    if job is not None:
+        job.kill()
+        state_path(name or active()).unlink(missing_ok=True)
+    return job is not None
+
+
+def _remove(name: str) -> None:
+    import shutil
+
+    from monarch.job import job_load
+
+    kill(name)
+    folder = _folder(name)
+    for set_aside in folder.glob("state.*.pkl"):
+        job_load(set_aside).kill()
+    if active() == name and _LINK.is_symlink():
+        use(_DEFAULT)
+        if name == _DEFAULT:
+            _LINK.unlink()
+    if folder.exists():
+        shutil.rmtree(folder)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("action", choices=["create", "use", "rm", "ls"], help="rm kills its job")
+    parser.add_argument("name", nargs="?")
+
+
+def run(args: argparse.Namespace) -> int:
+    if (args.name is None) != (args.action == "ls"):
+        raise ValueError("Write `monarch context ls`, or `monarch context create|use|rm NAME`.")
+    if args.action == "create":
+        _create(args.name)
+    elif args.action == "use":
+        use(_existing(args.name))
+    elif args.action == "rm":
+        _remove(_existing(args.name))
+    names = _names()
+    show(
+        args,
+        [{"name": n, "active": n == active(), "has_job": state_path(n).exists()} for n in names],
+        "\n".join(f"{'*' if name == active() else ' '} {name}" for name in names),
+    )
+    return 0

@@ -1,0 +1,130 @@
+"""Find the subcommands, parse the command line, and turn the outcome into an exit status.
+
+Only the subcommand that is asked for is imported, so a broken plugin spoils nothing else.
+"""
+
+from __future__ import annotations
+
+import argparse
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from importlib.metadata import EntryPoint, entry_points
+from typing import Any, Protocol, runtime_checkable
+
+import monarch
+
+GROUP = "monarch.commands"
+_FROM_EXTRAS = {"debug": "debugger", "stacks": "debugger"}
+
+
+@runtime_checkable
+class Command(Protocol):
+    """A subcommand: any object or module with these three names."""
+
+    HELP: str
+
+    def add_arguments(self, parser: argparse.ArgumentParser) -> None:
+        """Add options. `--json` and `--traceback` are there already."""
+
+    def run(self, args: argparse.Namespace) -> int:
+        """Do the work and return the exit status. An exception is shown as one message."""
+
+
+def _add(subparsers: Any, entry: EntryPoint) -> None:
+    parser = subparsers.add_parser(entry.name, help="", allow_abbrev=False)
+    parser.add_argument("--json", action="store_true", help="print the result as JSON")
+    parser.add_argument("--traceback", action="store_true", help="show where an error arose")
+    try:
+        command = load_command(entry)
+        command.add_arguments(parser)
+    except (Exception, SystemExit) as error:
+        problem = ImportError(
+            f"Its plugin, {entry.value}, failed to load: {type(error).__name__}: {error}. "
+            f"Repair or uninstall {entry.dist.name if entry.dist else 'its package'}."
+        )
+        problem.__cause__ = error
+        parser.set_defaults(_broken=problem)
+        summary = "(broken: run it to see why)"
+    else:
+        parser.set_defaults(_run=command.run)
+        summary = command.HELP
+    parser.description = summary
+    subparsers._choices_actions[-1].help = summary.replace("%", "%%")
+
+
+def load_command(entry: EntryPoint) -> Command:
+    command = entry.load()
+    if not isinstance(command, Command):
+        raise TypeError("a command needs HELP, add_arguments(parser) and run(args)")
+    return command
+
+
+def _parser(only: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="monarch",
+        description="Start jobs, run programs on them, and look inside running meshes.",
+        epilog="`monarch COMMAND --help` explains a command.",
+    )
+    parser.add_argument("--version", action="version", version=f"monarch {monarch.__version__}")
+    subparsers = parser.add_subparsers(dest="_name", metavar="COMMAND", title="commands")
+    installed = entry_points(group=GROUP)
+    for name in [only] if only and only in installed.names else sorted(installed.names):
+        _add(subparsers, installed[name])
+    if only in _FROM_EXTRAS and only not in installed.names:
+        parser.exit(
+            1,
+            f"monarch {only} needs the {_FROM_EXTRAS[only]!r} extra of monarch-mesh. Install it "
+            f"from a checkout with: pip install '.[{_FROM_EXTRAS[only]}]'\n",
+        )
+    return parser
+
+
+def get_parser() -> argparse.ArgumentParser:
+    """Return the parser, with every installed subcommand."""
+    return _parser(None)
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    """Run a command line. Return if it succeeds; otherwise raise `SystemExit`."""
+    words = list(sys.argv[1:] if argv is None else argv)
+    if words[:1] == ["--json"] and words[1:]:
+        words[:2] = words[1], words[0]
+    parser = _parser(words[0] if words else None)
+    args, unknown = parser.parse_known_args(words)
+    if unknown and "_broken" not in args:
+        parser.error(f"unrecognized arguments: {' '.join(unknown)}")
+    if args._name is None:
+        parser.print_help()
+        sys.exit(1)
+    if status := _run(args):
+        sys.exit(status)
+
+
+def _run(args: argparse.Namespace) -> int:
+    try:
+        if "_broken" in args:
+            raise args._broken
+        status: int = args._run(args)
+        sys.stdout.flush()
+        return status
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except Exception as error:
+        if isinstance(error, BrokenPipeError) and _reader_left():
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            return 128 + signal.SIGPIPE
+        if args.traceback:
+            raise
+        print(f"monarch {args._name}: {type(error).__name__}: {error}", file=sys.stderr)
+        return 1
+
+
+def _reader_left() -> bool:
+    """Whether stdout is a pipe that nobody reads, as after `| head`."""
+    import select
+
+    poll = select.poll()
+    poll.register(1, 0)
+    return bool(poll.poll(0))

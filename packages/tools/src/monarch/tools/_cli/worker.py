@@ -1,0 +1,33 @@
+"""`monarch worker`."""
+
+import argparse
+import json
+import socket
+
+HELP = "serve this machine as a host for a controller to attach to"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    where = parser.add_mutually_exclusive_group()
+    where.add_argument("--address", help="tcp://HOST:PORT, tls://HOST:PORT or ipc://PATH")
+    where.add_argument(
+        "--port", type=int, default=26600, help="listen on every interface (default: %(default)s)"
+    )
+    parser.add_argument(
+        "--trust-all-connections",
+        action="store_true",
+        help="ask for no secret: whoever reaches the port can run code here",
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    from monarch.actor import run_worker_loop_forever
+
+    def announce(address: str) -> None:
+        print(json.dumps({"address": address}) if args.json else f"Serving {address}", flush=True)
+
+    run_worker_loop_forever(
+        address=args.address or f"tcp://{socket.gethostname()}:{args.port}@tcp://0.0.0.0:{args.port}",
+        ca="trust_all_connections" if args.trust_all_connections else None,
+        on_ready=announce,
+    )
