@@ -34,7 +34,7 @@ def _python() -> Finding:
 def _packages() -> Finding:
     installed = {d.name: d.version for d in distributions() if d.metadata["Name"]}
     if "torchmonarch" in installed:
-        return "failed", "torchmonarch also provides `import monarch`: give each its own environment"
+        return "failed", "torchmonarch also provides `import monarch`: use separate environments"
     by_version: dict[str, list[str]] = {}
     for name in sorted(installed):
         if name.startswith("monarch-mesh-"):

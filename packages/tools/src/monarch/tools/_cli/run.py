@@ -153,5 +153,6 @@ def run(args: argparse.Namespace) -> int:
         note(f"monarch run: rank {rank} {how}, so the others were stopped.")
     code = 128 - code if code < 0 else code
     if args.json:
-        print(json.dumps({"ranks": len(procs), "exit_code": code, "failed": rank if code else None}))
+        failed = rank if code else None
+        print(json.dumps({"ranks": len(procs), "exit_code": code, "failed": failed}))
     return code

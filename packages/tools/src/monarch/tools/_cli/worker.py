@@ -27,7 +27,8 @@ def run(args: argparse.Namespace) -> int:
         print(json.dumps({"address": address}) if args.json else f"Serving {address}", flush=True)
 
     run_worker_loop_forever(
-        address=args.address or f"tcp://{socket.gethostname()}:{args.port}@tcp://0.0.0.0:{args.port}",
+        address=args.address
+        or f"tcp://{socket.gethostname()}:{args.port}@tcp://0.0.0.0:{args.port}",
         ca="trust_all_connections" if args.trust_all_connections else None,
         on_ready=announce,
     )
