@@ -212,9 +212,15 @@ class Connection:
             return False
         for frame in whole:
             if frame[0] != REPLY or frame[1] & TRANSPORT_FLAGS:
+                if frame[0] == frames.RELEASE and frame[3] and slab_pool().is_small:
+                    continue
                 return False
         for frame in whole:
-            self._on_frame(self, frame, None)
+            if frame[0] == REPLY:
+                self._on_frame(self, frame, None)
+            elif frame[2] in self._leases:
+                self._leases.remove(frame[2])
+                slab_pool().release_lazily(frame[2])
         if self._poller.nested_waits != nested_waits:
             return True  # A signal handler has read the socket since the peek.
         return used > 0 and len(self._recv(used)) == used

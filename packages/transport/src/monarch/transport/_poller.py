@@ -26,6 +26,8 @@ from threading import Thread, main_thread
 from time import monotonic
 from typing import Protocol
 
+from ._spin import Poll, Spinner
+
 LEASE = 0.002
 _LONGEST_POLL = 86_400.0
 
@@ -104,7 +106,8 @@ class Poller:
         self.step_back = False
         self.nested_waits = 0
         self._epoll = select.epoll()
-        self._poll = self._epoll.poll
+        self._poll: Poll = self._epoll.poll
+        self._eager_poll: Poll = Spinner(self._poll).poll
         self._sources: dict[int, Source] = {}
         self._role = allocate_lock()
         self._takes = 0
@@ -170,7 +173,7 @@ class Poller:
                 try:
                     while not self._stopped:
                         self.step_back = False
-                        self._turn(-1.0)
+                        self._turn(self._poll, -1.0)
                         if self.step_back and not self.urgent:
                             break
                 finally:
@@ -238,7 +241,7 @@ class Poller:
                 if self._stopped:
                     return False
                 if not waiter.is_main:
-                    self._turn(left)
+                    self._turn(self._eager_poll, left)
                 elif not self._cautious_turn(left):
                     return waiter.woken
             return True
@@ -265,14 +268,14 @@ class Poller:
         self.nested_waits += 1
         try:
             if not waiter.woken:
-                self._turn(-1.0 if timeout is None else min(timeout, _LONGEST_POLL))
+                self._turn(self._poll, -1.0 if timeout is None else min(timeout, _LONGEST_POLL))
         finally:
             self.interrupt()
 
-    def _turn(self, timeout: float) -> None:
+    def _turn(self, poll: Poll, timeout: float) -> None:
         if self._timers:
             timeout = self._until_timer(timeout)
-        for fd, events in self._poll(timeout, 64):
+        for fd, events in poll(timeout, 64):
             source = self._sources.get(fd)
             if source is not None:
                 try:
@@ -295,7 +298,7 @@ class Poller:
             timeout = self._until_timer(timeout)
             if timeout == 0:
                 return False
-        for fd, events in self._poll(timeout, 64):
+        for fd, events in self._eager_poll(timeout, 64):
             source = self._sources.get(fd)
             if source is not None:
                 if not source.take_replies(events):

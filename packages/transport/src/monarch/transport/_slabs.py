@@ -147,6 +147,15 @@ class SlabPool:
             finally:
                 self._lock.release()
 
+    @property
+    def is_small(self) -> bool:
+        """Whether every slab would be kept if it fell idle."""
+        return self._slab_bytes <= _MAX_IDLE_BYTES
+
+    def release_lazily(self, lease_id: int) -> None:
+        """Like `release`, but safe to interrupt: the next `pack` does the accounts."""
+        self._released.append((lease_id, True))
+
     def close(self) -> None:
         """Close every slab. What readers have mapped stays valid."""
         with self._lock:
