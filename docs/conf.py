@@ -9,3 +9,4 @@ myst_heading_anchors = 3
 default_role = "code"
 autodoc_default_options = {"members": True, "imported-members": True}
 autodoc_member_order = "bysource"
+autodoc_inherit_docstrings = False  # torch's docstrings link to its own manual.
