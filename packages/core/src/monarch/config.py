@@ -11,7 +11,7 @@ from monarch._core.configure import (
 )
 
 prefix_python_logs_with_actor = True
-"""Whether the records that actors log in this process start with `[actor=NAME] `."""
+"""Whether the records that actors log in this process start with `[actor=NAME]`."""
 
 __all__ = [
     "clear_runtime_config",

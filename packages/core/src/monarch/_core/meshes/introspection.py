@@ -42,6 +42,16 @@ def procs_of(actors: ActorMesh[Any]) -> ProcMesh:
     return ProcMesh._reference(actors._group.placement, actors._shape, actors._group.classic)
 
 
+def name_of(actors: ActorMesh[Any]) -> str:
+    """Return the name that an actor mesh was spawned under."""
+    return actors._group.name
+
+
+def is_spawning(actors: ActorMesh[Any]) -> bool:
+    """Return whether the message being pickled for these actors is the one that constructs them."""
+    return actors._owned is None and actors._procs is not None
+
+
 def addresses_of(mesh: ProcMesh | ActorMesh[Any]) -> list[ProcAddress]:
     """Return the host and process name of each rank, in order."""
     placement = mesh._placement if isinstance(mesh, ProcMesh) else mesh._group.placement
