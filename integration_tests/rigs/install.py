@@ -5,6 +5,7 @@ Debian's packages go on the system, with their daemons kept from starting. Kuber
 """
 
 import contextlib
+import fcntl
 import os
 import shutil
 import subprocess
@@ -69,7 +70,9 @@ def install_packages():
         env = os.environ | {"DEBIAN_FRONTEND": "noninteractive"}
         with no_daemons():
             run("apt-get", "update", "-qq")
-            run("apt-get", "install", "-qqy", "--no-install-recommends", *absent, env=env)
+            # A new machine is often still installing its own updates.
+            options = ["-qqy", "--no-install-recommends", "-oDPkg::Lock::Timeout=600"]
+            run("apt-get", "install", *options, *absent, env=env)
 
 
 def install_kubernetes(folder):
@@ -109,13 +112,15 @@ def install_new_slurm(folder):
 def main():
     if os.geteuid() != 0 or not shutil.which("apt-get"):
         sys.exit("The cluster rigs need root on Debian. Use a disposable machine or container.")
-    install_packages()
     CACHE.mkdir(parents=True, exist_ok=True)
-    for folder, install in [(KUBERNETES, install_kubernetes), (NEW_SLURM, install_new_slurm)]:
-        if not (folder / "ready").exists():
-            shutil.rmtree(folder, ignore_errors=True)  # What an interrupted run left.
-            install(folder)
-            (folder / "ready").touch()
+    with (CACHE / "lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # Checkouts share the cache.
+        install_packages()
+        for folder, install in [(KUBERNETES, install_kubernetes), (NEW_SLURM, install_new_slurm)]:
+            if not (folder / "ready").exists():
+                shutil.rmtree(folder, ignore_errors=True)  # What an interrupted run left.
+                install(folder)
+                (folder / "ready").touch()
 
 
 if __name__ == "__main__":

@@ -37,6 +37,10 @@ def third_party(tmp_path):
     (info / "METADATA").write_text("Metadata-Version: 2.1\nName: greeter\nVersion: 1.0\n")
     (info / "entry_points.txt").write_text(
         "[monarch.commands]\ngreet = greeter_command\nwreck = greeter_missing\nodd = os\n"
+        "clash = greeter_clash\n"
+    )
+    (tmp_path / "greeter_clash.py").write_text(
+        "HELP = run = ''\ndef add_arguments(parser): parser.add_argument('--json')\n"
     )
     (tmp_path / "greeter_command.py").write_text(
         "HELP = 'say hello, 100% of the time'\n"
@@ -77,6 +81,7 @@ def test_a_plugin_is_found_and_a_broken_one_spoils_nothing(third_party, monarch)
     assert (status, errors["greet"], errors["doctor"]) == (1, None, None)
     assert "greeter_missing" in errors["wreck"]
     assert "needs HELP" in errors["odd"]
+    assert "conflicting option" in errors["clash"]
 
 
 def test_a_command_of_an_absent_extra_names_it(monarch, monkeypatch):
@@ -95,12 +100,28 @@ def test_contexts(monarch):
         assert monarch("context", *words)[0] == 1
 
 
-def test_mistakes_about_jobs_are_named(monarch):
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["exec", "-e", "A", "true"], "NAME=VALUE"),
+        (["exec", "--per-host", "gpus=x", "true"], "whole numbers"),
+        (["exec", "--point", "", "true"], "whole numbers"),
+        (["worker", "--port", "99999"], "from 0 to 65535"),
+        (["run", "--nnodes", "two", "a.py"], "MIN:MAX"),
+    ],
+)
+def test_a_bad_value_is_a_usage_error(monarch, words, message):
+    status, _, err = monarch(*words)
+    assert status == 2 and message in err
+
+
+def test_mistakes_about_jobs_are_named(monarch, tmp_path):
+    (tmp_path / "my jobs").mkdir()
+    (tmp_path / "my jobs/no_job_here.py").write_text("value = 1")
     assert "monarch apply MODULE.JOB" in monarch("exec", "true")[2]
     assert "TypeError" in monarch("apply", "os.path")[2]
     assert "write jobs.job" in monarch("apply", "jobs.py")[2]
-    assert "NAME=VALUE" in monarch("exec", "-e", "A", "true")[2]
-    assert "whole numbers" in monarch("exec", "--per-host", "gpus=x", "true")[2]
+    assert "not a job" in monarch("apply", f"{tmp_path}/my jobs/no_job_here.py:value")[2]
     assert "no script" in monarch("run", "missing.py")[2]
     assert "host list is empty" in monarch("run", "--hosts", " # none", "a.py")[2]
 

@@ -33,6 +33,8 @@ class Runner(Actor):
         if words[0] == "-m" or words[0].endswith(".py"):
             words = [sys.executable, *words]
         try:
+            if self._workdir and not os.path.isdir(self._workdir):
+                raise NotADirectoryError(f"workdir {self._workdir!r} is not a directory")
             code = self._run(words, events)
         except OSError as error:
             events.send(("stderr", f"cannot run {words[0]} on {socket.gethostname()}: {error}\n"))

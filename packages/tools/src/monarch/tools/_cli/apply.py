@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import argparse
 import importlib
-import shlex
+import sys
+from pathlib import Path
 from typing import TYPE_CHECKING
 
-from monarch.tools._cli import contexts
+from monarch.tools._cli import contexts, options
 from monarch.tools._cli.output import note, show
 
 if TYPE_CHECKING:
@@ -35,6 +36,9 @@ def add_ssh_arguments(
     which.add_argument("--hostfile", help="reach the hosts in this file by SSH")
     parser.add_argument("--python", help="the Python on the SSH hosts")
     parser.add_argument("--ssh-args", default="", help="options for ssh: --ssh-args='-i key'")
+    parser.add_argument(
+        "--port", type=options.port, default=22222, help="the SSH hosts' worker port; 0 for any"
+    )
 
 
 def ssh_job(args: argparse.Namespace) -> JobTrait | None:
@@ -45,10 +49,7 @@ def ssh_job(args: argparse.Namespace) -> JobTrait | None:
     hosts = parse_hosts(args.hosts) if args.hosts else read_hosts(args.hostfile)
     if not hosts:
         raise ValueError("The host list is empty. Name at least one host.")
-    python = {"python_exe": args.python} if args.python else {}
-    job = SSHJob(ssh_args=shlex.split(args.ssh_args), **python)
-    job.add_mesh("hosts", hosts)
-    return job
+    return SSHJob(args.python, args.ssh_args, args.port, hosts=hosts)
 
 
 def _import_job(spec: str) -> JobTrait:
@@ -58,7 +59,11 @@ def _import_job(spec: str) -> JobTrait:
     if not module or not name.isidentifier() or name == "py":
         raise ValueError(f"{spec!r} is not MODULE.JOB. For `job` in jobs.py, write jobs.job.")
     contexts.make_project_importable()
-    job = getattr(importlib.import_module(module.removesuffix(".py").replace("/", ".")), name)
+    if module.endswith(".py") or "/" in module:
+        file = Path(module.removesuffix(".py")).expanduser().absolute()
+        sys.path.insert(0, str(file.parent))
+        module = file.name
+    job = getattr(importlib.import_module(module), name)
     if not isinstance(job, JobTrait):
         raise TypeError(f"{spec} is a {type(job).__name__}, not a job (a monarch.job.JobTrait).")
     return job
@@ -71,10 +76,14 @@ def _recorded_spec() -> str:
 
 
 def current_meshes() -> dict[str, HostMesh]:
-    """Connect to the active context's job, starting its recorded spec if it has none."""
+    """Connect to the active context's job, or start its recorded spec if that has ended."""
     job = contexts.saved_job()
     if job is not None and job.active:
-        return job.state(None).meshes
+        try:
+            return job.state(None).meshes
+        except RuntimeError:
+            if not contexts.read_spec() or job.alive():
+                raise
     spec = _recorded_spec()
     note(f"Starting {spec}.")
     return _import_job(spec).state().meshes
@@ -92,12 +101,14 @@ def run(args: argparse.Namespace) -> int:
     if job is None:
         spec = args.spec or _recorded_spec()
         job = _import_job(spec)
-    contexts.write_spec(spec)
+    contexts.use(contexts.active())
     meshes = job.state(on_mismatch="kill" if args.replace else "keep").meshes
+    contexts.write_spec(spec)
     for mesh in meshes.values():
         mesh.initialized.get()
     job.dump(contexts.state_path(contexts.active()))  # Its module may have applied it already.
     sizes = {name: len(mesh) for name, mesh in meshes.items()}
+    contexts.note_set_aside(contexts.active())
     described = ", ".join(f"{name} ({n} host{'s' * (n != 1)})" for name, n in sizes.items())
     show(args, {"context": contexts.active(), "meshes": sizes}, f"Job is ready: {described}")
     return 0

@@ -8,13 +8,16 @@ links to the active context's, so scripts and commands share one job.
 from __future__ import annotations
 
 import argparse
+import contextlib
 import os
 import re
+import shlex
+import shutil
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from monarch.tools._cli.output import show
+from monarch.tools._cli.output import note, show
 
 if TYPE_CHECKING:
     from monarch.job import JobTrait
@@ -87,7 +90,6 @@ def read_spec() -> str:
 
 
 def write_spec(spec: str) -> None:
-    use(active())
     (_folder(active()) / "spec").write_text(f"{spec}\n", encoding="utf-8")
 
 
@@ -96,32 +98,45 @@ def make_project_importable() -> None:
         sys.path.insert(0, os.getcwd())
 
 
-def saved_job(name: str | None = None) -> JobTrait | None:
+def saved_job() -> JobTrait | None:
     from monarch.job import job_load
 
     make_project_importable()
-    path = state_path(active() if name is None else _existing(name))
+    path = state_path(active())
     return job_load(path) if path.exists() else None
 
 
-def kill(name: str | None = None) -> bool:
+def _set_aside(name: str) -> list[Path]:
+    """Return the state of jobs that were left running when a different one took their place."""
+    before_contexts = _ROOT.glob("job_state.*.pkl") if name == _DEFAULT else ()
+    return [*_folder(name).glob("state.*.pkl"), *before_contexts]
+
+
+def note_set_aside(name: str) -> None:
+    if count := len(_set_aside(name)):
+        note(
+            f"{count} earlier job(s) of this context may still run. End all of its jobs "
+            f"with: monarch kill --all {shlex.quote(name)}"
+        )
+
+
+def kill(name: str | None = None, *, set_aside: bool = False) -> bool:
     """End a context's job and delete its state. Return whether there was one."""
-    job = saved_job(name)
-    if job is not None:
-        job.kill()
-        state_path(name or active()).unlink(missing_ok=True)
-    return job is not None
+    from monarch.job import job_load
+
+    make_project_importable()
+    name = active() if name is None else _existing(name)
+    paths = [p for p in (state_path(name), *(_set_aside(name) if set_aside else ())) if p.exists()]
+    for path in paths:
+        with contextlib.suppress(NotImplementedError):  # It only attached, so it holds nothing.
+            job_load(path).kill()
+        path.unlink(missing_ok=True)
+    return bool(paths)
 
 
 def _remove(name: str) -> None:
-    import shutil
-
-    from monarch.job import job_load
-
-    kill(name)
+    kill(name, set_aside=True)
     folder = _folder(name)
-    for set_aside in folder.glob("state.*.pkl"):
-        job_load(set_aside).kill()
     if active() == name and _LINK.is_symlink():
         use(_DEFAULT)
         if name == _DEFAULT:

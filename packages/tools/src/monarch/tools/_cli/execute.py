@@ -1,13 +1,13 @@
 """`monarch exec`."""
 
 import argparse
-import json
 import sys
 import uuid
 from pathlib import Path
 
-from monarch.tools._cli import apply, contexts
-from monarch.tools._cli.output import note
+from monarch.tools._cli import apply, contexts, options
+from monarch.tools._cli.frame import unwinding_on_signals
+from monarch.tools._cli.output import last_line, note
 
 HELP = "run a command on the hosts of the applied job"
 
@@ -17,9 +17,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     where.add_argument("--one", action="store_true", help="rank 0 of the first mesh (the default)")
     where.add_argument("--all", action="store_true", help="every rank of every mesh")
     where.add_argument("--mesh", metavar="NAME", help="every rank of one mesh")
-    where.add_argument("--point", metavar="DIM=I,...", help="one place in the first mesh")
-    parser.add_argument("--per-host", metavar="DIM=N", help="ranks on each host (default: one)")
-    parser.add_argument("-e", "--env", action="append", default=[], metavar="NAME=VALUE")
+    where.add_argument(
+        "--point", type=options.dimensions, metavar="DIM=I,...", help="one place in the first mesh"
+    )
+    parser.add_argument(
+        "--per-host",
+        type=options.dimensions,
+        metavar="DIM=N",
+        help="ranks on each host (default: one)",
+    )
+    options.add_env(parser)
     parser.add_argument("--workdir", help="the directory to run in")
     output = parser.add_mutually_exclusive_group()
     output.add_argument("--output-dir", help="write stdout.txt and stderr.txt here, on the hosts")
@@ -31,24 +38,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "-m", dest="module", nargs=argparse.REMAINDER, help="run a Python module, with arguments"
     )
     parser.add_argument("command", nargs=argparse.REMAINDER, help="the command and its arguments")
-
-
-def _numbers(text: str | None, option: str) -> dict[str, int] | None:
-    from monarch.job import parse_options
-
-    if text is None:
-        return None
-    try:
-        return {dim: int(value) for dim, value in parse_options(text).items()}
-    except ValueError:
-        raise ValueError(f"{option} takes whole numbers such as gpus=2, not {text!r}.") from None
-
-
-def _variables(pairs: list[str]) -> dict[str, str]:
-    for pair in pairs:
-        if "=" not in pair[1:]:
-            raise ValueError(f"-e takes NAME=VALUE, not {pair!r}.")
-    return dict(pair.split("=", 1) for pair in pairs)
 
 
 def _command(args: argparse.Namespace) -> str | list[str]:
@@ -64,37 +53,40 @@ def _command(args: argparse.Namespace) -> str | list[str]:
     return words[0] if len(words) == 1 and not words[0].endswith(".py") else words
 
 
-def run(args: argparse.Namespace) -> int:
+def _execute(
+    args: argparse.Namespace, command: str | list[str], folder: str | None
+) -> dict[str, int]:
     from monarch.job import exec_command
 
-    command, env = _command(args), _variables(args.env)
-    point, per_host = _numbers(args.point, "--point"), _numbers(args.per_host, "--per-host")
-    whole = args.all or args.mesh is not None
-    folder = args.output_dir
-    if folder is None and whole and not args.stream:
-        folder = f"/tmp/monarch-exec-{uuid.uuid4().hex[:12]}"
     meshes = apply.current_meshes()
     names = list(meshes) if args.all else [apply.named(meshes, args.mesh)]
     if folder is not None:
         note(f"Output goes to {folder}/<mesh>/<rank>/stdout.txt and stderr.txt on the hosts.")
-    try:
-        running = {
-            name: exec_command(
-                meshes[name],
-                command,
-                env=env,
-                workdir=args.workdir,
-                output_dir=folder and f"{folder}/{name}",
-                rank=None if whole or point else 0,
-                point=point,
-                per_host=per_host,
-            )
-            for name in names
-        }
-        codes = {name: future.get() for name, future in running.items()}
-    finally:
-        if args.kill:
-            contexts.kill()
-    if args.json:
-        print(json.dumps({"exit_codes": codes, "output_dir": folder}))
+    running = {
+        name: exec_command(
+            meshes[name],
+            command,
+            env=dict(args.env),
+            workdir=args.workdir,
+            output_dir=folder and f"{folder}/{name}",
+            rank=None if args.all or args.mesh is not None or args.point else 0,
+            point=args.point,
+            per_host=args.per_host,
+        )
+        for name in names
+    }
+    return {name: future.get() for name, future in running.items()}
+
+
+def run(args: argparse.Namespace) -> int:
+    command, folder = _command(args), args.output_dir
+    if folder is None and (args.all or args.mesh is not None) and not args.stream:
+        folder = f"/tmp/monarch-exec-{uuid.uuid4().hex[:12]}"
+    with unwinding_on_signals():
+        try:
+            codes = _execute(args, command, folder)
+        finally:
+            if args.kill:
+                contexts.kill()
+    last_line(args, {"exit_codes": codes, "output_dir": folder})
     return max(codes.values())

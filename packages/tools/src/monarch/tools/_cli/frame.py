@@ -9,7 +9,10 @@ import argparse
 import os
 import signal
 import sys
-from collections.abc import Sequence
+import threading
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from importlib.metadata import EntryPoint, entry_points
 from typing import Any, Protocol, runtime_checkable
 
@@ -34,11 +37,8 @@ class Command(Protocol):
 
 def _add(subparsers: Any, entry: EntryPoint) -> None:
     parser = subparsers.add_parser(entry.name, help="", allow_abbrev=False)
-    parser.add_argument("--json", action="store_true", help="print the result as JSON")
-    parser.add_argument("--traceback", action="store_true", help="show where an error arose")
     try:
-        command = load_command(entry)
-        command.add_arguments(parser)
+        command = load_command(entry, parser)
     except (Exception, SystemExit) as error:
         problem = ImportError(
             f"Its plugin, {entry.value}, failed to load: {type(error).__name__}: {error}. "
@@ -54,10 +54,14 @@ def _add(subparsers: Any, entry: EntryPoint) -> None:
     subparsers._choices_actions[-1].help = summary.replace("%", "%%")
 
 
-def load_command(entry: EntryPoint) -> Command:
+def load_command(entry: EntryPoint, parser: argparse.ArgumentParser) -> Command:
+    """Import a subcommand, and give `parser` its options."""
+    parser.add_argument("--json", action="store_true", help="print the result as JSON")
+    parser.add_argument("--traceback", action="store_true", help="show where an error arose")
     command = entry.load()
     if not isinstance(command, Command):
         raise TypeError("a command needs HELP, add_arguments(parser) and run(args)")
+    command.add_arguments(parser)
     return command
 
 
@@ -106,7 +110,8 @@ def _run(args: argparse.Namespace) -> int:
     try:
         if "_broken" in args:
             raise args._broken
-        status: int = args._run(args)
+        with _plain_warnings(args):
+            status: int = args._run(args)
         sys.stdout.flush()
         return status
     except KeyboardInterrupt:
@@ -119,6 +124,33 @@ def _run(args: argparse.Namespace) -> int:
             raise
         print(f"monarch {args._name}: {type(error).__name__}: {error}", file=sys.stderr)
         return 1
+
+
+@contextmanager
+def _plain_warnings(args: argparse.Namespace) -> Iterator[None]:
+    """Our own file names and source lines mean nothing to the command's user."""
+    usual = warnings.formatwarning
+    if not args.traceback:
+        warnings.formatwarning = lambda message, *_, **__: f"monarch {args._name}: {message}\n"  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        warnings.formatwarning = usual
+
+
+@contextmanager
+def unwinding_on_signals() -> Iterator[None]:
+    """Let `finally` blocks release hosts when the command is terminated or its terminal closes."""
+    fatal = [n for n in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(n) == signal.SIG_DFL]
+    if threading.current_thread() is not threading.main_thread():
+        fatal = []
+    for number in fatal:
+        signal.signal(number, lambda received, _: sys.exit(128 + received))
+    try:
+        yield
+    finally:
+        for number in fatal:
+            signal.signal(number, signal.SIG_DFL)
 
 
 def _reader_left() -> bool:

@@ -10,6 +10,12 @@ def show(args: argparse.Namespace, data: object, text: str) -> None:
     print(json.dumps(data, indent=2, default=str) if args.json else text, flush=True)
 
 
+def last_line(args: argparse.Namespace, data: object) -> None:
+    """Print JSON after a program's output, which may have stopped in the middle of a line."""
+    if args.json:
+        print(f"\n{json.dumps(data)}", flush=True)
+
+
 def note(text: str) -> None:
     """Say something that is not the result."""
     print(text, file=sys.stderr, flush=True)

@@ -7,7 +7,7 @@ import shlex
 import time
 from typing import Any
 
-from monarch.tools._cli.output import show, size, table
+from monarch.tools._cli.output import note, show, size, table
 
 HELP = "list running programs: their meshes, ranks, memory, queues and current endpoints"
 
@@ -89,15 +89,20 @@ def _text(program: dict[str, Any]) -> str:
 def run(args: argparse.Namespace) -> int:
     from monarch.actor import extension
 
-    programs = []
+    programs, status = [], 0
     for controller in extension.live_controllers():
         if args.pid in (None, controller.pid):
             try:
                 programs.append(_describe(controller, args.timeout))
             except ConnectionError:
                 continue  # It ended as we asked.
-    if args.pid is not None and not programs:
+            except (TimeoutError, PermissionError) as error:
+                note(f"monarch ps: {error}")
+                status = 1
+    if args.pid is not None and not programs and not status:
         raise LookupError(f"No controller of yours has pid {args.pid}. `monarch ps` lists them.")
     text = "\n\n".join(map(_text, programs))
-    show(args, programs, text or "No Monarch program of yours is running on this machine.")
-    return 0
+    if not text and not status:
+        text = "No Monarch program of yours is running on this machine."
+    show(args, programs, text)
+    return status

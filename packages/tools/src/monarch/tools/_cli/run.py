@@ -1,21 +1,18 @@
-"""`monarch run`: torchrun's job, on a mesh.
-
-Each rank is a real interpreter started by its proc, so the script owns its main
-thread, its signals and `__main__`, as it does under torchrun.
-"""
+"""`monarch run`: torchrun's command line, on a mesh."""
 
 from __future__ import annotations
 
 import argparse
-import json
 import os
+import re
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from monarch.tools._cli import apply
-from monarch.tools._cli.output import note
+from monarch.tools._cli import apply, options
+from monarch.tools._cli.frame import unwinding_on_signals
+from monarch.tools._cli.output import last_line, note
 
 if TYPE_CHECKING:
     from monarch.actor import HostMesh
@@ -23,22 +20,29 @@ if TYPE_CHECKING:
 HELP = "run an unchanged torchrun script on N procs of each host"
 
 
-def _positive(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"expected a whole number above 0, got {text!r}")
-    return int(text)
+def _count(text: str) -> int | str:
+    return text if text in ("gpu", "cpu", "auto") else options.whole_number(1)(text)
+
+
+def _host_range(text: str) -> range:
+    if not (match := re.fullmatch(r"([0-9]+)(?::([0-9]+))?", text)):
+        raise argparse.ArgumentTypeError(f"expected N or MIN:MAX, got {text!r}")
+    return range(int(match[1]), int(match[2] or match[1]) + 1)
+
+
+def _spellings(name: str) -> list[str]:
+    return [f"--{name}", f"--{name.replace('-', '_')}"]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "-n",
-        "--nproc-per-node",
-        "--nproc_per_node",
+        *_spellings("nproc-per-node"),
         dest="count",
-        type=_positive,
+        type=_count,
         default=1,
         metavar="N",
-        help="ranks on each host (default: 1)",
+        help="ranks on each host: a number (default: 1), gpu, cpu or auto",
     )
     where = parser.add_mutually_exclusive_group()
     where.add_argument("--job", action="store_true", help="use the applied job's first mesh")
@@ -47,7 +51,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--workers", action="append", help="use running `monarch worker`s: 'a:26600,b:26600'"
     )
     apply.add_ssh_arguments(parser, where)
-    parser.add_argument("-m", dest="module", action="store_true", help="SCRIPT is a module")
+    options.add_env(parser)
+    group = parser.add_argument_group("as in torchrun")
+    kind = group.add_mutually_exclusive_group()
+    kind.add_argument("-m", "--module", action="store_true", help="SCRIPT is a module")
+    kind.add_argument(*_spellings("no-python"), action="store_true", help="SCRIPT is a program")
+    group.add_argument(
+        *_spellings("max-restarts"),
+        type=options.whole_number(0),
+        default=0,
+        metavar="N",
+        help="start all ranks again after one fails, at most N times",
+    )
+    group.add_argument(*_spellings("master-addr"), metavar="HOST", help="default: the first host")
+    group.add_argument(
+        *_spellings("master-port"), type=options.port, metavar="PORT", help="default: a free one"
+    )
+    group.add_argument("--nnodes", type=_host_range, metavar="N", help="insist on N hosts")
+    group.add_argument("--standalone", action="store_true", help="has no effect")
     parser.add_argument("script", metavar="SCRIPT", help="a path that every host can read")
     parser.add_argument("arguments", nargs=argparse.REMAINDER, help="passed to the script")
 
@@ -83,76 +104,49 @@ def _hosts(args: argparse.Namespace) -> Iterator[HostMesh]:
     elif args.job or args.mesh:
         meshes = apply.current_meshes()
         yield meshes[apply.named(meshes, args.mesh)]
-    elif args.module or os.path.exists(args.script):
+    elif args.module or args.no_python or os.path.exists(args.script):
         yield this_host()
     else:
         raise FileNotFoundError(f"There is no script {args.script!r}. For a module, add -m.")
 
 
-def _rank_class() -> Any:
-    """Made here so that it travels by value, to hosts that lack this package."""
-    import subprocess
-    import sys
-    import threading
-
-    from monarch.actor import Actor, Port, current_rank, endpoint
-
-    class Rank(Actor):
-        child: subprocess.Popen[bytes] | None = None
-
-        @endpoint(explicit_response_port=True)
-        def launch(self, port: Port[Any], words: list[str], cwd: str, env: dict[str, str]) -> None:
-            rank = current_rank().rank
-            port.return_undeliverable = False
-            try:
-                child = self.child = subprocess.Popen(
-                    [sys.executable, "-u", *words],
-                    cwd=cwd if os.path.isdir(cwd) else None,
-                    env=os.environ | env,
-                )
-            except OSError as error:
-                port.exception(error)
-                return
-            threading.Thread(target=lambda: port.send((rank, child.wait())), daemon=True).start()
-
-        def __cleanup__(self, error: Exception | None) -> None:
-            if self.child is not None:
-                self.child.terminate()
-                try:
-                    self.child.wait(2)
-                except subprocess.TimeoutExpired:
-                    self.child.kill()
-
-    return Rank
+def _environment(args: argparse.Namespace) -> dict[str, str]:
+    chosen = {"MASTER_ADDR": args.master_addr, "MASTER_PORT": args.master_port}
+    return {
+        "TORCHELASTIC_RUN_ID": uuid.uuid4().hex,
+        "TORCHELASTIC_MAX_RESTARTS": str(args.max_restarts),
+        **{name: str(value) for name, value in chosen.items() if value},
+        **dict(args.env),
+    }
 
 
 def run(args: argparse.Namespace) -> int:
-    from monarch.actor import extension
-    from monarch.spmd import setup_torch_elastic_env
+    from monarch.tools._cli import ranks
 
-    words = ["-m"] * args.module + [args.script, *args.arguments]
-    env = {
-        "TORCHELASTIC_RUN_ID": uuid.uuid4().hex,
-        "TORCHELASTIC_RESTART_COUNT": "0",
-        "TORCHELASTIC_MAX_RESTARTS": "0",
-    }
-    rank, code = None, 0
-    with _hosts(args) as hosts:
-        procs = hosts.spawn_procs({"gpus": args.count}, name="run")
-        try:
-            setup_torch_elastic_env(procs)
-            ranks = extension.spawn_service(procs, "run", _rank_class())
-            for reply in ranks.launch.stream(words, os.getcwd(), env):
-                rank, code = reply.get()
-                if code:
-                    break  # Its peers may be waiting for it in a collective.
-        finally:
-            procs.stop().get()
-    if code:
-        how = f"was killed by signal {-code}" if code < 0 else f"exited with code {code}"
-        note(f"monarch run: rank {rank} {how}, so the others were stopped.")
-    code = 128 - code if code < 0 else code
-    if args.json:
-        failed = rank if code else None
-        print(json.dumps({"ranks": len(procs), "exit_code": code, "failed": failed}))
-    return code
+    words, env = ["-m"] * args.module + [args.script, *args.arguments], _environment(args)
+    with unwinding_on_signals(), _hosts(args) as hosts:
+        if args.nnodes is not None and len(hosts) not in args.nnodes:
+            raise ValueError(
+                f"--nnodes does not allow the {len(hosts)} host(s) of this run. Run this command "
+                "once, not on each host, and name the hosts with --hosts, --workers or --job."
+            )
+        count = ranks.count_devices(hosts, args.count) if type(args.count) is str else args.count
+        for restarts in range(args.max_restarts + 1):
+            env["TORCHELASTIC_RESTART_COUNT"] = str(restarts)
+            procs = hosts.spawn_procs({"gpus": count}, name="run")
+            try:
+                failure = ranks.first_failure(procs, not args.no_python, words, env)
+            finally:
+                procs.stop().get()
+            if failure is None:
+                break
+            rank, code = failure
+            how = f"was killed by signal {-code}" if code < 0 else f"exited with code {code}"
+            then = "starting all again" if restarts < args.max_restarts else "the run was stopped"
+            note(f"monarch run: rank {rank} {how}; {then}.")
+    status = 0 if failure is None else 128 - failure.code if failure.code < 0 else failure.code
+    failed = None if failure is None else failure.rank
+    last_line(
+        args, {"ranks": len(procs), "exit_code": status, "failed": failed, "restarts": restarts}
+    )
+    return status

@@ -126,6 +126,9 @@ class Kill:
 
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:
         parser.add_argument("target", nargs="?", help="a context, or scheduler://namespace/id")
+        parser.add_argument(
+            "--all", action="store_true", help="also the context's earlier jobs that still run"
+        )
 
     def run(self, args: argparse.Namespace) -> int:
         if args.target is not None and "://" in args.target:
@@ -137,10 +140,11 @@ class Kill:
             show(args, {"killed": args.target}, f"Killed {args.target}")
             return 0
         name = args.target or contexts.active()
-        if contexts.kill(args.target):
+        if contexts.kill(args.target, set_aside=args.all):
             show(args, {"killed": name}, f"Killed the job of context {name}")
         else:
             show(args, {"killed": None}, f"Context {name} has no job")
+        contexts.note_set_aside(name)
         return 0
 
 
