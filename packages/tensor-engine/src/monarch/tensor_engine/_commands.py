@@ -245,6 +245,7 @@ class Replay(NamedTuple):
     id: int
     before: tuple[Command, ...]
     after: tuple[Command, ...]
+    effects: tuple[int, ...] = ()  # its new results and what it writes: any failure spoils all
 
 
 class Label(NamedTuple):

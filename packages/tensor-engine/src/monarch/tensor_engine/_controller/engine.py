@@ -1,8 +1,8 @@
 """Gather commands into batches and hand them to a backend.
 
 Threading: any thread, and any finaliser, may append to `Engine.queue` with no lock. One lock keeps
-batches in order on their way to the backend. While commands are flowing, a thread sends whatever
-has waited for about a millisecond; it ends when the program goes quiet.
+batches in order on their way to the backend. While commands are flowing, a thread sends what is
+waiting after a millisecond of quiet, or a few of steady work; it ends when the program is idle.
 """
 
 from __future__ import annotations
@@ -29,6 +29,9 @@ _BATCH = 1024
 _PRIMING_OPS = 4
 _QUIET = 0.001
 _LINGER = 0.5
+# A batch costs as much as tens of ops, for each rank. Idle workers get the first one soon, and
+# each later one may gather for twice as long, up to this many `_QUIET` periods.
+_LONGEST_WAIT = 8
 
 refs = itertools.count(1)
 live: weakref.WeakSet[Engine] = weakref.WeakSet()
@@ -76,6 +79,8 @@ class Engine:
         self._cuda: bool | None = None
         self._lock = threading.RLock()
         self._sending = False
+        self._wait = 1  # periods that the next partial batch may gather for
+        self._waited = 0
         self._wake = threading.Event()
         self._flusher: threading.Thread | None = None
         self._lost: Exception | None = None
@@ -163,7 +168,7 @@ class Engine:
         return batch
 
     def _hand_over(self, method: Callable[..., T], *args: Any) -> T:
-        self._sending = True
+        self._sending, self._waited = True, 0
         try:
             with torch_private.local_torch():
                 return method(self._take(), *args)
@@ -193,11 +198,17 @@ class Engine:
 
     def _flush_when_quiet(self) -> None:
         while True:
+            seen = len(self.queue)
             time.sleep(_QUIET)
+            self._waited += 1
+            if len(self.queue) != seen and self._waited < self._wait:
+                continue
             with self._lock:
                 if self.queue and not (self.holds or self.closed or self._lost):
+                    self._wait = min(2 * self._wait, _LONGEST_WAIT)
                     self.flush_quietly()
                     continue
+                self._wait = 1
                 self._wake.clear()
                 self.limit = 0
                 if self.closed or self._lost:
@@ -223,7 +234,7 @@ class Engine:
                 self.queue.append(fetch)
                 self.flush()
                 return None
-            self.starved = _PRIMING_OPS
+            self.starved, self._wait = _PRIMING_OPS, 1
             return self._hand_over(self.backend.fetch, fetch)
 
     def close(self) -> None:

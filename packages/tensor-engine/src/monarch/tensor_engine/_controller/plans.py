@@ -24,8 +24,8 @@ from monarch.tensor_engine._kernels import spec_of
 CAPACITY = 16384
 _HEAVY_ELEMENTS = 1 << 17
 
-# What `dispatch` can do for a plan by itself.
-GENERAL, FRESH, IN_PLACE, VIEW = range(4)
+# What `dispatch` can do for a plan by itself. SEVERAL is a flat sequence of new tensors.
+GENERAL, FRESH, IN_PLACE, VIEW, SEVERAL, NO_RESULT = range(6)
 
 cache: dict[tuple[Any, ...], Plan] = {}
 
@@ -112,6 +112,7 @@ class Plan:
         "reshaped",
         "results",
         "structure",
+        "wrapper_args",
         "written",
     )
 
@@ -179,13 +180,21 @@ class Plan:
         self.place.queue.append(Define(self.id, self.op))
 
     def _choose_form(self, single: bool) -> None:
-        if not single or self.results[0].spec is None:
+        if not single:
+            flat = self.structure.type in (tuple, list) and self.structure.num_nodes == (
+                len(self.results) + 1
+            )
+            new = all(r.value is None and r.same is None and r.alias is None for r in self.results)
+            self.form = SEVERAL if flat and new else GENERAL
             return
-        first = self.question.args[:1] == (Slot(0),)
-        _, _, same, alias = self.results[0]
-        if same is None and not self.kinds[0].lazy_bits:
+        first = bool(self.question.args) and type(self.question.args[0]) is Slot
+        spec, value, same, alias = self.results[0]
+        if spec is None:
+            self.form = NO_RESULT if value is None else GENERAL
+        elif same is None and not self.kinds[0].lazy_bits:
             self.kind = self.kinds[0]
-            self.form = FRESH if alias is None else VIEW if first else GENERAL
+            self.wrapper_args = (Tensor, *self.kind.wrapper_args)
+            self.form = FRESH if alias is None else VIEW if first and alias == 0 else GENERAL
         elif same == 0 and first:
             self.form = IN_PLACE
 

@@ -241,7 +241,9 @@ class _Recording:
             pairs = zip(self._formals, inputs, strict=False)
             before = tuple(_bind(ref, actual.ref, kind) for (ref, kind), actual in pairs)
             after = (_bind(out + at, r.ref, r.kind) for at, r in enumerate(self._results))
-            engine.emit(Replay(self.id, before, (*after, *self._last_frees)))
+            fresh = (out + at for at, r in enumerate(self._results) if r.input is None)
+            effects = (*fresh, *(inputs[at].ref for at in self._written))
+            engine.emit(Replay(self.id, before, (*after, *self._last_frees), effects))
             if changed := [tensor for at, tensor in enumerate(given) if at in self._written]:
                 torch.autograd.graph.increment_version(changed)
         return torch_private.tree_unflatten(leaves, self._structure)

@@ -81,6 +81,7 @@ class Stream:
         self._batches = queue.SimpleQueue()
         self._remaining: Iterator[Any] = iter(())
         self._end = 0
+        self._earliest = CLEAN  # of the failures since a replay began
         self.thread = threading.Thread(
             target=self._serve, name=f"monarch-stream-{stream.name}", daemon=True
         )
@@ -163,6 +164,15 @@ class Stream:
     def forget(self, op_id: int) -> None:
         self._ops.pop(op_id, None)
         self._runners.pop(op_id, None)
+
+    def begin_replay(self) -> None:
+        self._earliest = CLEAN
+
+    def end_replay(self, effects: Sequence[int]) -> None:
+        """A compiled function fails as a whole, even if nothing used the failed result."""
+        if self._earliest != CLEAN:
+            for ref in self.env.keys() & effects:
+                spoil(self.env[ref], self._earliest)
 
     def _operands(self, op: Op, operands: Sequence[Any]) -> dict[int, Any]:
         values = {at: self.env[operands[at]] for at, _ in op.inputs}
@@ -278,6 +288,7 @@ class Stream:
         for channel in channels:
             channel.fail(key)
         traceback.clear_frames(error.__traceback__)
+        self._earliest = min(self._earliest, key)
         return key
 
     def _poison(self, op: Op, out: int, operands: Sequence[Any], key: int) -> None:

@@ -151,7 +151,9 @@ class Worker:
                         table.pop(command, None)
                 ready.append(command)
             elif kind is commands.Replay:
+                ready.append(Step("", None, Stream.begin_replay))
                 self._prepare(commands.expand(command, self._records[command.id]))
+                ready.append(Step("", None, partial(Stream.end_replay, effects=command.effects)))
             else:
                 step = self._preparers[kind](command)
                 ready.append(step or _SKIP)
