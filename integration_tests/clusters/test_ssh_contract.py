@@ -1,3 +1,4 @@
+import shlex
 import signal
 import sys
 
@@ -44,6 +45,24 @@ class TestSSHJob(JobContract):
             """
         )
         assert reported(done.stdout) == {"names": ["h1", "h2"]}
+        rig.wait_until_released()
+
+    def test_monarch_run_takes_a_hostfile_and_releases_its_hosts_when_terminated(self, rig, folder):
+        (folder / "my hosts").write_bytes(b"\xef\xbb\xbf# the lab\r\nh[1-2] slots=8\r\n")
+        (folder / "a 'rank'.py").write_text(
+            "import os, signal, sys\n"
+            "said = os.uname().nodename, os.getenv('RANK'), os.getenv('MASTER_ADDR'), sys.argv[1]\n"
+            "os.write(1, ' '.join(said).encode() + b'\\n')\n"
+            "signal.pause()\n"
+        )
+        words = ["run", "--hostfile=my hosts", f"--ssh-args=-F {shlex.quote(str(rig.config))}"]
+        words += ["a 'rank'.py", "$(true) b"]
+        with rig.start_script(f"from monarch.tools.cli import main; main({words})", folder) as run:
+            lines = sorted(run.stdout.readline() for _ in range(2))
+            run.terminate()
+            errors = run.communicate()[1]
+        assert lines == [f"h{n + 1} {n} h1 $(true) b\n" for n in range(2)], errors
+        assert run.returncode == 128 + signal.SIGTERM
         rig.wait_until_released()
 
     def test_a_held_port_is_named_and_its_job_refuses_strangers_and_lives_on(self, rig, run):

@@ -1,4 +1,5 @@
 import importlib.util
+import json
 
 import pytest
 from job_contract import TRAIN, check_training, program, reported
@@ -61,6 +62,21 @@ def test_a_server_is_found_again_by_name_and_trains_on_two_hosts(rig, run):
         """
     )
     check_training(done)
+    rig.wait_until_released()
+
+
+def test_the_command_creates_shows_and_kills_a_server(rig, tmp_path):
+    def monarch(*words):
+        return rig.run("monarch", *words, cwd=tmp_path).stdout.strip()
+
+    options = "-cfg", "partition=main, time=30", "-arg", "meshes=a:1:cpu.micro, b:1:cpu.micro"
+    handle = monarch("create", "-s", "slurm", *options, "-arg", "port=26612")
+    rig.wait(lambda: json.loads(monarch("info", handle))["state"] == "RUNNING", "the server")
+    meshes = json.loads(monarch("info", handle))["meshes"]
+    assert {name: mesh["host_type"] for name, mesh in meshes.items()} == dict.fromkeys(
+        "ab", "cpu.micro"
+    )
+    assert json.loads(monarch("kill", "--json", handle)) == {"killed": handle}
     rig.wait_until_released()
 
 

@@ -67,7 +67,7 @@ async def test_a_proc_mesh_syncs_the_current_directory(project, tmp_path, monkey
         with pytest.raises(ActorError, match="SyntaxError"):
             await procs.sync_workspace(auto_reload=True)
         (project / "synced_module.py").write_text("VALUE = 3")
-        await procs.sync_workspace(auto_reload=True)
+        await procs.sync_workspace(True)
         assert (await users.value.call()).values() == [3, 3]
 
         other = RemoteWorkspace.Constant(tmp_path / "other")

@@ -106,6 +106,15 @@ def test_the_daemon_runs_its_program_for_each_proc(addresses, tmp_path):
         assert daemons_of(allocate(StaticRemoteAllocInitializer(address), gpus=2))[1] == "pp"
 
 
+def test_a_proc_that_fails_to_start_says_why(addresses):
+    with daemon(
+        "--addr=tcp!127.0.0.1:0", MONARCH_ERROR_DURING_BOOTSTRAP_FOR_TESTING="1"
+    ) as address:
+        alloc = allocate(StaticRemoteAllocInitializer(address), gpus=1)
+        with pytest.raises(RuntimeError, match="Error during bootstrap for testing"):
+            ProcMesh.from_alloc(alloc).get()
+
+
 @pytest.mark.parametrize(
     ("arguments", "code", "message"),
     [

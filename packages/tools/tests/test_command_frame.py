@@ -37,14 +37,16 @@ def third_party(tmp_path):
     (info / "METADATA").write_text("Metadata-Version: 2.1\nName: greeter\nVersion: 1.0\n")
     (info / "entry_points.txt").write_text(
         "[monarch.commands]\ngreet = greeter_command\nwreck = greeter_missing\nodd = os\n"
-        "clash = greeter_clash\n"
+        "half = greeter_half\n"
     )
-    (tmp_path / "greeter_clash.py").write_text(
-        "HELP = run = ''\ndef add_arguments(parser): parser.add_argument('--json')\n"
+    (tmp_path / "greeter_half.py").write_text(
+        "HELP = run = ''\ndef add_arguments(parser): parser.add_argument('a'); 1 / 0\n"
     )
     (tmp_path / "greeter_command.py").write_text(
         "HELP = 'say hello, 100% of the time'\n"
-        "def add_arguments(parser): parser.add_argument('status', type=int)\n"
+        "def add_arguments(parser):\n"
+        "    parser.add_argument('status', type=int)\n"
+        "    parser.add_argument('--json', action='store_true')\n"
         "def run(args):\n"
         "    print('hello', args.json)\n"
         "    return 10 // args.status\n"
@@ -81,7 +83,7 @@ def test_a_plugin_is_found_and_a_broken_one_spoils_nothing(third_party, monarch)
     assert (status, errors["greet"], errors["doctor"]) == (1, None, None)
     assert "greeter_missing" in errors["wreck"]
     assert "needs HELP" in errors["odd"]
-    assert "conflicting option" in errors["clash"]
+    assert "ZeroDivisionError" in errors["half"] and "ZeroDivisionError" in monarch("half")[2]
 
 
 def test_a_command_of_an_absent_extra_names_it(monarch, monkeypatch):

@@ -8,10 +8,12 @@ from typing import NoReturn
 
 __all__ = ["invoke_main"]
 
+FAIL_FOR_TESTING = "MONARCH_ERROR_DURING_BOOTSTRAP_FOR_TESTING"
+
 
 def invoke_main() -> NoReturn:
     """Serve as the proc that this program was started to be."""
-    if os.environ.get("MONARCH_ERROR_DURING_BOOTSTRAP_FOR_TESTING") == "1":
+    if os.environ.get(FAIL_FOR_TESTING) == "1":
         raise RuntimeError("Error during bootstrap for testing")
     from monarch.actor.extension import bootstrap_proc
 

@@ -34,7 +34,7 @@ class SyncReport:
 
 async def sync_workspace(
     mesh: Any,
-    workspace: Workspace | StrPath | None = None,
+    workspace: Workspace | StrPath | bool | None = None,
     conda: bool = False,
     auto_reload: bool = False,
     *,
@@ -49,6 +49,8 @@ async def sync_workspace(
     from monarch.actor import HostMesh, extension
     from monarch.code_sync._service import Receiver
 
+    if isinstance(workspace, bool):  # July 2025's only parameter.
+        workspace, auto_reload = None, workspace
     if conda:
         raise NotImplementedError(
             "Conda environments are not synced. Install the same packages on each host, and "
@@ -109,8 +111,8 @@ def _directories(workspace: Workspace | StrPath | None) -> dict[str, Path]:
         workspace = Workspace({workspace or os.getcwd(): ""})
     if not isinstance(workspace, Workspace):
         raise TypeError(
-            f"sync_workspace() takes a Workspace or a directory, not {workspace!r}. To reload "
-            "modules, write auto_reload=True."
+            f"sync_workspace() takes a Workspace or a directory, not {workspace!r}. For several "
+            "directories, write Workspace(dirs=[...])."
         )
     dirs: dict[str, Path] = {}
     for local, remote in workspace.dirs.items():

@@ -4,10 +4,12 @@ Threading: the main thread serves.
 """
 
 import argparse
+import os
 import shutil
 import sys
 from collections.abc import Sequence
 
+from monarch.bootstrap_main import FAIL_FOR_TESTING
 from monarch.job._worker_main import listening_address
 
 _BOOTSTRAP = "monarch_bootstrap"
@@ -29,10 +31,14 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.error(f"--port must be from 0 to 65535, not {arguments.port}")
     if arguments.timeout_sec is not None and not arguments.timeout_sec > 0:
         parser.error(f"--timeout-sec must be positive, not {arguments.timeout_sec:g}")
-    # The default program does what a forked proc does, only slower.
-    program = None if arguments.program == _BOOTSTRAP else shutil.which(arguments.program)
-    if program is None and arguments.program != _BOOTSTRAP:
-        parser.error(f"--program {arguments.program!r} is not an executable")
+    command: tuple[str, list[str], dict[str, str]] | None = None
+    if arguments.program != _BOOTSTRAP:
+        if (program := shutil.which(arguments.program)) is None:
+            parser.error(f"--program {arguments.program!r} is not an executable")
+        command = program, [], {}
+    elif os.environ.get(FAIL_FOR_TESTING) == "1":
+        # Apart from this, the default program does what a forked proc does, only slower.
+        command = sys.executable, ["-m", "monarch.bootstrap_main"], {}
 
     from monarch.actor import run_worker_loop_forever
 
@@ -41,7 +47,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             address=arguments.addr or listening_address(str(arguments.port)),
             exclusive=True,
             idle_timeout=arguments.timeout_sec,
-            command=None if program is None else (program, [], {}),
+            command=command,
             on_ready=lambda address: print(f"listening on {address}", flush=True),
         )
     except (OSError, ValueError) as error:

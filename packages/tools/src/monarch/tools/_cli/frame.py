@@ -20,6 +20,8 @@ import monarch
 
 GROUP = "monarch.commands"
 _FROM_EXTRAS = {"debug": "debugger", "stacks": "debugger"}
+# A subcommand may declare `--json` again, to describe it in its own words.
+_PARSER_OPTIONS: dict[str, Any] = {"allow_abbrev": False, "conflict_handler": "resolve"}
 
 
 @runtime_checkable
@@ -36,9 +38,10 @@ class Command(Protocol):
 
 
 def _add(subparsers: Any, entry: EntryPoint) -> None:
-    parser = subparsers.add_parser(entry.name, help="", allow_abbrev=False)
+    parser = subparsers.add_parser(entry.name, help="", **_PARSER_OPTIONS)
+    _add_common_options(parser)
     try:
-        command = load_command(entry, parser)
+        command = load_command(entry)
     except (Exception, SystemExit) as error:
         problem = ImportError(
             f"Its plugin, {entry.value}, failed to load: {type(error).__name__}: {error}. "
@@ -48,20 +51,24 @@ def _add(subparsers: Any, entry: EntryPoint) -> None:
         parser.set_defaults(_broken=problem)
         summary = "(broken: run it to see why)"
     else:
+        command.add_arguments(parser)
         parser.set_defaults(_run=command.run)
         summary = command.HELP
     parser.description = summary
     subparsers._choices_actions[-1].help = summary.replace("%", "%%")
 
 
-def load_command(entry: EntryPoint, parser: argparse.ArgumentParser) -> Command:
-    """Import a subcommand, and give `parser` its options."""
+def _add_common_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
     parser.add_argument("--traceback", action="store_true", help="show where an error arose")
+
+
+def load_command(entry: EntryPoint) -> Command:
+    """Import a subcommand and try it on a spare parser, so a failure leaves no half of it."""
     command = entry.load()
     if not isinstance(command, Command):
         raise TypeError("a command needs HELP, add_arguments(parser) and run(args)")
-    command.add_arguments(parser)
+    command.add_arguments(argparse.ArgumentParser(**_PARSER_OPTIONS))
     return command
 
 

@@ -36,10 +36,7 @@ def survey(only: str | None = None) -> list[dict[str, str | None]]:
 
 def _error(entry: EntryPoint) -> str | None:
     try:
-        if entry.group == frame.GROUP:
-            frame.load_command(entry, argparse.ArgumentParser())
-        else:
-            entry.load()
+        frame.load_command(entry) if entry.group == frame.GROUP else entry.load()
     except (Exception, SystemExit) as error:
         return f"{type(error).__name__}: {error}"
     return None

@@ -4,11 +4,11 @@ Threading: plain values. `server_addrs` blocks on name resolution.
 """
 
 import re
-import socket
 from dataclasses import dataclass, field
 from typing import Any
 
 from monarch.tools._servers.torchx import app_state, load
+from monarch.tools.network import get_sockaddr
 
 DEFAULT_REMOTE_ALLOCATOR_PORT = 26600
 UNSET = "__UNSET__"
@@ -31,7 +31,7 @@ class MeshSpec:
         """Return the address of each host's daemon."""
         transport, port = transport or self.transport, port or self.port
         if transport == "tcp":
-            return [f"tcp!{_resolve(host, port)}:{port}" for host in self.hostnames]
+            return [f"tcp!{get_sockaddr(host, port)}" for host in self.hostnames]
         if transport in ("tls", "metatls"):  # A certificate names a host, not its address.
             return [f"{transport}!{host}:{port}" for host in self.hostnames]
         raise ValueError(f"Unsupported transport: {transport}. Use tcp or tls.")
@@ -140,17 +140,3 @@ def _gpus_of(host_type: str) -> int:
         return int(load("specs").resource(h=host_type).gpu)
     except (ImportError, KeyError):
         return -1  # The component that needs the type reports an unknown one.
-
-
-def _resolve(host: str, port: int) -> str:
-    for family in (socket.AF_INET6, socket.AF_INET):
-        try:
-            found = socket.getaddrinfo(host, port, family, type=socket.SOCK_STREAM)
-        except socket.gaierror:
-            continue
-        for *_, (address, *_) in found:
-            if family == socket.AF_INET:
-                return str(address)
-            if not str(address).lower().startswith("fe80:"):  # Useless without an interface.
-                return f"[{address}]"
-    raise RuntimeError(f"Unable to resolve `{host}` to an IPv6 or IPv4 address. Check its name.")
