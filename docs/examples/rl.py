@@ -32,7 +32,7 @@ class ReplayBuffer(Actor):
 
     @endpoint
     def add(self, round, rank, batch):
-        self.batches = {key: old for key, old in self.batches.items() if key[0] > round - KEPT_ROUNDS}
+        self.batches.pop((round - KEPT_ROUNDS, rank), None)
         self.batches[round, rank] = batch
 
     @endpoint

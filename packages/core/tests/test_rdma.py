@@ -1,7 +1,9 @@
+import importlib
 import os
 import pickle
 import signal
 import warnings
+from contextlib import suppress
 
 import numpy as np
 import psutil
@@ -20,6 +22,8 @@ from monarch.rdma import (
 )
 
 PATIENCE = 120
+
+pytestmark = pytest.mark.filterwarnings("ignore::monarch.rdma.RDMATcpFallbackWarning")
 
 
 class Worker(Actor):
@@ -65,7 +69,7 @@ def test_read_and_write_any_shape_and_dtype(workers, paths, side):
     value = torch.arange(side * side).reshape(side, side).bfloat16()
     buffer, local = exposed(workers, value), torch.empty_like(value)
     assert buffer.size() == value.nbytes
-    assert "worker" in str(buffer.owner)
+    assert "worker" in buffer.owner
     buffer.read_into(local).get(timeout=PATIENCE)
     assert torch.equal(local, value)
     assert buffer.backend in (["unix"] if paths else ["process_vm", "unix"])
@@ -81,6 +85,37 @@ def test_offsets_and_prefixes(workers):
     assert local == b"AbcdEF.."
     buffer.read_into(memoryview(local)[:2], offset=3, timeout=PATIENCE).get(timeout=PATIENCE)
     assert local == b"dEcdEF.."
+
+
+@pytest.mark.parametrize(
+    "module",
+    ["monarch.tensor_engine", "monarch._src.tensor_engine.rdma", "monarch._src.rdma.rdma"],
+)
+def test_earlier_import_paths(module):
+    if module == "monarch.tensor_engine":
+        pytest.importorskip(module)
+    earlier = importlib.import_module(module)
+    assert earlier.RDMABuffer is RDMABuffer
+    assert earlier.is_available()
+
+
+async def test_futures_can_be_awaited(paths):
+    data, local = bytearray(b"abcd"), bytearray(2)
+    buffer = RDMABuffer(data)
+    await buffer.read_into(local, 2, PATIENCE)
+    await buffer.write_from(local, 0, PATIENCE)
+    await buffer.drop()
+    assert data == b"cdcd"
+
+
+def test_local_memory_is_let_go_before_the_future_settles(workers, paths):
+    buffer, local = exposed(workers, bytearray(2 << 20)), bytearray(2 << 20)
+    buffer.read_into(local).get(timeout=PATIENCE)
+    local.append(0)  # BufferError while anything has it exported
+    buffer.drop().get(timeout=PATIENCE)
+    with pytest.raises(TransferError, match="dropped"):
+        buffer.read_into(local).get(timeout=PATIENCE)
+    local.clear()
 
 
 def test_procs_reach_the_controller_and_each_other(workers, paths):
@@ -99,12 +134,15 @@ def test_procs_reach_the_controller_and_each_other(workers, paths):
 
 def test_transfers_go_on_while_the_owner_is_busy(workers, paths):
     def spin(state):
+        state["value"][1] = 1
         while not state["value"][0]:
             pass
         return "released"
 
-    buffer = exposed(workers, bytearray(1))
+    buffer, seen = exposed(workers, bytearray(2)), bytearray(2)
     spinning = workers.slice(procs=0).run.call_one(spin)
+    while not seen[1]:
+        buffer.read_into(seen).get(timeout=PATIENCE)
     buffer.write_from(b"\1").get(timeout=PATIENCE)
     assert spinning.get(timeout=PATIENCE) == "released"
 
@@ -154,8 +192,10 @@ def test_sizes_are_checked_at_once():
 def test_exposed_memory_cannot_be_freed():
     tensor, data, local = torch.ones(4), bytearray(4), torch.zeros(4)
     buffers = RDMABuffer(tensor), RDMABuffer(data)
-    with pytest.raises(RuntimeError, match="not resizable"):
+    with pytest.raises(RuntimeError, match="exposed"):
         tensor.untyped_storage().resize_(0)
+    with pytest.raises(RuntimeError, match="not resizable"):
+        tensor.view(-1).resize_(1 << 20)
     with pytest.raises(BufferError):
         data.clear()
     tensor.data = torch.zeros(4)
@@ -163,6 +203,25 @@ def test_exposed_memory_cannot_be_freed():
     assert local.eq(1).all()
     buffers[1].drop().get(timeout=PATIENCE)
     data.clear()
+
+
+def test_storage_moves_to_shared_memory_only_after_its_last_drop():
+    tensor = torch.ones(4)
+    for handle in [RDMABuffer(tensor), share([tensor[:2], tensor[2:]])]:
+        with pytest.raises(RuntimeError, match="exposed"):
+            tensor.share_memory_()
+        handle.drop().get(timeout=PATIENCE)
+    buffer = RDMABuffer(tensor.share_memory_())
+    assert tensor.share_memory_().is_shared()  # it stays where it is
+    buffer.drop().get(timeout=PATIENCE)
+
+
+def test_owner_notices_a_storage_that_moved():
+    tensor = torch.ones(4)
+    buffer = RDMABuffer(tensor)
+    torch.UntypedStorage._share_fd_cpu_(tensor.untyped_storage())  # as `resize_` does on a GPU
+    with configured(rdma_paths="socket"), pytest.raises(TransferError, match="resized"):
+        buffer.read_into(torch.empty(4)).get(timeout=PATIENCE)
 
 
 def test_every_copy_of_a_dropped_buffer_fails(workers, paths):
@@ -182,14 +241,18 @@ def test_stopped_owner_gives_an_error(paths):
         buffer.read_into(bytearray(4)).get(timeout=PATIENCE)
 
 
+def is_frozen(pid):
+    with suppress(psutil.NoSuchProcess):  # a thread ended as we looked
+        threads = (psutil.Process(thread.id) for thread in psutil.Process(pid).threads())
+        return all(thread.status() == psutil.STATUS_STOPPED for thread in threads)
+    return False
+
+
 def test_frozen_owner_times_out(workers):
     buffer, pid = exposed(workers, bytearray(4)), on(workers, 0, lambda state: os.getpid())
     os.kill(pid, signal.SIGSTOP)
     try:
-        while any(
-            psutil.Process(thread.id).status() != psutil.STATUS_STOPPED
-            for thread in psutil.Process(pid).threads()
-        ):
+        while not is_frozen(pid):
             os.sched_yield()
         with configured(rdma_paths="socket"), pytest.raises(TimeoutError, match="did not finish"):
             buffer.read_into(bytearray(4), timeout=0.1).get(timeout=PATIENCE)
@@ -291,3 +354,92 @@ def test_gpu_memory(workers, paths, ours, theirs):
     buffer.write_from(local.neg_()).get(timeout=PATIENCE)
     assert torch.equal(kept(workers), local.cpu())
     assert (buffer.backend == "cuda_ipc") == (ours == theirs == "cuda" and not paths)
+    buffer.drop().get(timeout=PATIENCE)
+
+
+def fill_late(tensor, value):
+    torch.cuda._sleep(200_000_000)  # clock cycles, so that a copy which does not wait goes first
+    tensor.fill_(value)
+
+
+@pytest.mark.gpu
+def test_gpu_transfer_follows_both_streams(workers, paths):
+    def make(state):
+        state["stream"] = torch.cuda.Stream()
+        with torch.cuda.stream(state["stream"]):
+            state["value"] = torch.zeros(1 << 20, device="cuda")
+            return RDMABuffer(state["value"])
+
+    def update(state, value):
+        with torch.cuda.stream(state["stream"]):
+            fill_late(state["value"], value)
+
+    buffer = on(workers, 0, make)
+    for value in (1, 2):  # the second time, no start-up delay hides a missing wait
+        with torch.cuda.stream(torch.cuda.Stream()):
+            local = torch.zeros(1 << 20, device="cuda")
+            on(workers, 0, update, value)
+            buffer.read_into(local).get(timeout=PATIENCE)
+            assert local.eq(value).all()
+            fill_late(local, -value)
+            buffer.write_from(local).get(timeout=PATIENCE)
+        assert kept(workers).eq(-value).all()
+    buffer.drop().get(timeout=PATIENCE)
+
+
+def gpu_tree(fill):
+    flat = torch.arange(1000.0, device="cuda") * fill
+    return {"view": flat[3:503], "half": flat.bfloat16(), "permuted": flat.view(10, 100).t()}
+
+
+@pytest.mark.gpu
+def test_gpu_tree_between_procs_is_freed_by_drop(workers, paths):
+    def make(state):
+        before = torch.cuda.memory_allocated()
+        return share(gpu_tree(1)), before
+
+    def pull(state, shared):
+        local = {name: tensor.contiguous() for name, tensor in gpu_tree(0).items()}
+        with configured(rdma_paths=paths):
+            shared.read_into(local).get()
+        expected = gpu_tree(1)
+        return shared.backend, all(torch.equal(local[name], expected[name]) for name in local)
+
+    shared, before = on(workers, 0, make)
+    for rank in (1, 1, 0):
+        assert on(workers, rank, pull, shared) == ("unix" if paths else "cuda_ipc", True)
+    shared.drop().get(timeout=PATIENCE)
+    assert on(workers, 0, lambda state: torch.cuda.memory_allocated()) <= before
+
+
+@pytest.mark.gpu
+def test_gpu_tensor_that_grew_gives_an_error(workers, paths):
+    def make(state):
+        tensor = torch.zeros(4, device="cuda")
+        buffer = RDMABuffer(tensor)
+        tensor.resize_(1 << 20)
+        return buffer
+
+    with pytest.raises(TransferError, match="resized"):
+        on(workers, 0, make).read_into(torch.empty(4, device="cuda")).get(timeout=PATIENCE)
+
+
+@pytest.mark.gpu
+def test_spawning_and_cpu_transfers_leave_cuda_alone(run_script):
+    script = """
+        import torch
+        from monarch.actor import Actor, endpoint, this_host
+        from monarch.rdma import RDMABuffer
+
+        class Node(Actor):
+            @endpoint
+            def expose(self):
+                return torch.cuda.is_initialized(), RDMABuffer(torch.ones(4, device="cuda"))
+
+        node = this_host().spawn_procs({"procs": 1}).spawn("node", Node)
+        early, buffer = node.expose.call_one().get()
+        local = torch.zeros(4)
+        buffer.read_into(local).get()
+        print(early, torch.cuda.is_initialized(), local.sum().item())
+    """
+    assert run_script(script).stdout.split()[-3:] == ["False", "False", "4.0"]

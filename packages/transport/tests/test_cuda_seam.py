@@ -26,6 +26,11 @@ class Lazy:
     def __init__(self, work):
         self.work = work
 
+    def query(self):
+        if self.work:
+            self.work.pop(0)()
+        return not self.work
+
     def synchronize(self):
         while self.work:
             self.work.pop(0)()
@@ -116,6 +121,29 @@ def test_transfer_follows_work_queued_on_either_side(driver, peer, visible, way)
     move(region, peer, [on(HOST, ours)], writing=False)
     assert ours == b"end"
     drop_region(region, peer, PATIENCE)
+
+
+def test_stuck_stream_times_out(driver, peer, monkeypatch):
+    region, ours = expose([on(HOST, b"new")]), bytearray(b"old")
+    monkeypatch.setattr(Lazy, "query", lambda self: False)
+    with pytest.raises(TimeoutError, match="CUDA stream"):
+        run_transfer(Transfer(region, peer, [(0, 0, on(GPU, ours))], writing=False, timeout=0.01))
+    assert ours == b"old"
+    drop_region(region, peer, PATIENCE)
+
+
+def test_memory_is_exported_once_and_a_refusal_falls_back(driver, peer, monkeypatch):
+    exported, refused = (expose([on(GPU, bytearray(b"new"))]) for _ in range(2))
+    assert move(exported, peer, [on(GPU, bytearray(3))], writing=False) == "cuda_ipc"
+
+    def refuse(span):
+        raise RuntimeError("invalid device pointer")
+
+    monkeypatch.setattr(driver, "export", refuse)
+    for region, way in [(exported, "cuda_ipc"), (refused, "unix")]:
+        ours = bytearray(3)
+        assert (move(region, peer, [on(GPU, ours)], writing=False), ours) == (way, b"new")
+        drop_region(region, peer, PATIENCE)
 
 
 def test_next_block_is_copied_while_one_is_sent_and_errors_leave_no_copy_running(driver):

@@ -1,6 +1,7 @@
 """One contract for every path that moves bytes between processes."""
 
 import errno
+import mmap
 import os
 import random
 import signal
@@ -20,17 +21,17 @@ from monarch.transport import (
     run_transfer,
     span_of,
 )
-from monarch.transport._transfer import process_vm, sockets, stream
+from monarch.transport._transfer import nixl, process_vm, sockets, stream
 
 MIB = 1 << 20
 PATHS = {"process_vm": "process_vm", "unix": "socket", "tcp": "socket", "nixl": "nixl"}
-WAYS = ["process_vm", "unix", "tcp", pytest.param("nixl", marks=pytest.mark.slow)]
+WAYS = ["process_vm", "unix", "tcp", "nixl"]
 
 
 def start(way):
     if way == "nixl":
         if not nixl_package():
-            pytest.skip("needs NIXL")
+            pytest.skip("needs NIXL: install the `nixl` extra")
         if [name for _, name in socket.if_nameindex()] != ["lo"]:
             pytest.skip("NIXL listens on every interface; run in a loopback-only namespace")
     owner = Owner(tcp=way == "tcp")
@@ -87,8 +88,6 @@ def midway(monkeypatch, action):
     wrap(sockets, "send_pieces")
     monkeypatch.setattr(process_vm, "cores", lambda: 1)
     monkeypatch.setattr(sockets, "cores", lambda: 1)
-    from monarch.transport._transfer import nixl
-
     wrap(nixl.Nixl, "_complete")
 
 
@@ -118,6 +117,19 @@ def test_thousands_of_segments_over_several_threads(owner, monkeypatch):
     assert [data for _, _, data in wholes] == [content(size, n) for n, size in enumerate(sizes)]
     move(owner, region, [(0, 0, content(sizes[0], 9))], writing=True)
     assert read(owner, region, 0, sizes[0]) == content(sizes[0], 9)
+
+
+def test_memory_mapped_files(owner, tmp_path):
+    theirs, ours = tmp_path / "theirs", tmp_path / "ours"
+    theirs.write_bytes(content(MIB + 1))
+    ours.write_bytes(bytes(MIB + 1))
+    region = owner.ask("offer_file(path)", path=theirs)
+    with ours.open("r+b") as file, mmap.mmap(file.fileno(), 0) as mapped:
+        move(owner, region, [(0, 0, mapped)])
+        assert ours.read_bytes() == content(MIB + 1)
+        mapped[:] = content(MIB + 1, seed=1)
+        move(owner, region, [(0, 0, mapped)], writing=True)
+    assert theirs.read_bytes() == content(MIB + 1, seed=1)
 
 
 def test_concurrent_readers(owner):
@@ -163,21 +175,28 @@ def test_dropped_region_is_freed_and_never_reaches_its_successor(owner):
 
 
 def test_drop_waits_for_a_transfer_under_way(owner, monkeypatch):
-    region, released = owner.ask("offer(16 << 20)"), []
-    midway(monkeypatch, lambda: released.append(owner.ask("transport.try_drop(k)", k=region.key)))
-    move(owner, region, [(0, 0, bytes(16 * MIB))], writing=True)
-    assert released == [False]
+    region, kept = owner.ask("offer(1 << 20)"), []
+
+    def drop():
+        assert not owner.ask("transport.try_drop(key)", key=region.key)
+        with pytest.raises(TimeoutError):
+            drop_region(region, owner.peer, 0.01)
+        kept.append(owner.ask("memories[key]() is not None", key=region.key))
+
+    midway(monkeypatch, drop)
+    move(owner, region, [(0, 0, bytes(MIB))], writing=True)
+    assert kept == [True]
     drop_region(region, owner.peer, PATIENCE)
     assert owner.ask("memories[key]() is None", key=region.key)
 
 
 @pytest.mark.parametrize("writing", [False, True])
 def test_owner_killed_mid_transfer(doomed, monkeypatch, writing):
-    region = doomed.ask("offer(48 << 20)")
+    region = doomed.ask("offer(48 << 20, filled=1)")  # more than a socket's buffers hold
     midway(monkeypatch, doomed.kill)
     for _ in range(2):
         with pytest.raises(TransferError, match="owner"):
-            move(doomed, region, [(0, 0, bytearray(48 * MIB))], writing)
+            move(doomed, region, [(0, 0, mmap.mmap(-1, 48 * MIB))], writing)
 
 
 def test_frozen_owner_is_read_directly_or_times_out(doomed):
@@ -188,6 +207,18 @@ def test_frozen_owner_is_read_directly_or_times_out(doomed):
             read(doomed, region, 0, 100, timeout=0.1)
         doomed.process.send_signal(signal.SIGCONT)
     assert read(doomed, region, 0, 100) == content(100)
+
+
+def test_timed_out_read_leaves_its_destination_alone():
+    with start("tcp") as owner:
+        region, data = owner.ask("offer(100)"), bytearray(100)
+        owner.freeze()
+        with pytest.raises(TimeoutError):
+            move(owner, region, [(0, 0, data)], timeout=0.05)
+        owner.process.send_signal(signal.SIGCONT)
+        assert read(owner, region, 1, 99) == content(100)[1:]  # not the late answer
+        drop_region(region, owner.peer, PATIENCE)
+        assert data == bytes(100)
 
 
 def test_closing_the_peer_fails_a_waiting_transfer(monkeypatch):
@@ -225,6 +256,13 @@ def test_forbidden_system_call_falls_back_to_a_socket(monkeypatch):
 @pytest.mark.slow
 def test_over_two_gibibytes(doomed):
     size = (2 << 30) + (64 << 20) + 1
-    data = read(doomed, doomed.ask("offer(size)", size=size), 0, size, timeout=250)
+    region, data = doomed.ask("offer(size)", size=size), bytearray(b"\xff") * size
+    move(doomed, region, [(0, 0, data)], timeout=250)
     assert data[-64 * MIB :] == content(64 * MIB)
     assert data.count(0, 0, size - 64 * MIB) == size - 64 * MIB
+
+    marks = range(5, size - 8, 128 * MIB)
+    for mark in marks:
+        data[mark : mark + 8] = mark.to_bytes(8)
+    move(doomed, region, [(0, 0, data)], writing=True, timeout=250)
+    assert [int.from_bytes(read(doomed, region, mark, 8)) for mark in marks] == list(marks)

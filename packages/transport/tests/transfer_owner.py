@@ -74,14 +74,20 @@ def content(size, seed=0):
 memories = {}
 
 
-def offer(*sizes):
+def offer(*sizes, filled=64 << 20):
+    """Expose blocks that end in `filled` bytes of content, after zeros that cost no memory."""
     blocks = [mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE) for size in sizes]
     for seed, block in enumerate(blocks):
-        start = max(len(block) - (64 << 20), 0)
+        start = max(len(block) - filled, 0)
         block[start:] = content(len(block) - start, seed)
     region = transport.expose([transport.span_of(block) for block in blocks])
     memories[region.key] = weakref.ref(blocks[0])
     return region
+
+
+def offer_file(path):
+    with open(path, "r+b") as file:
+        return transport.expose([transport.span_of(mmap.mmap(file.fileno(), 0))])
 
 
 def accept(door):

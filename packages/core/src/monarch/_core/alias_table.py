@@ -23,7 +23,9 @@ _ACTOR_MESH = {
     **_from(_CONTEXT, "Instance"),
     **_MESH_SHAPE,
 }
-_PROC_MESH = _actor("ProcMesh HostMesh proc_mesh local_proc_mesh get_or_spawn_controller")
+_PROC_MESH = _actor(
+    "ProcMesh HostMesh proc_mesh local_proc_mesh sim_proc_mesh get_or_spawn_controller"
+)
 _FUTURE = {"Future": "monarch.actor:Future", "ActorFuture": "monarch.actor:Future"}
 _HOST_MESH = _actor("HostMesh this_host this_proc default_bootstrap_cmd")
 _BINDINGS = "monarch._rust_bindings.monarch_hyperactor"
@@ -56,7 +58,8 @@ ALIASES: dict[str, dict[str, str]] = {
     "monarch._src.spmd.actor": _from("monarch.spmd", "SPMDActor"),
     f"{_BINDINGS}.channel": _actor("ChannelAddr ChannelTransport"),
     f"{_BINDINGS}.config": {"*": "monarch.config"},
-    f"{_BINDINGS}.proc": _from(_CONTEXT, "ActorId ProcId"),
+    f"{_BINDINGS}.proc": _from(_CONTEXT, "ActorId ProcId Uid")
+    | {"ActorAddr": f"{_CONTEXT}:ActorId"},
     f"{_BINDINGS}.context": _from(_CONTEXT, "Instance"),
     f"{_BINDINGS}.host_mesh": _from("monarch.actor.extension", "BootstrapCommand"),
     f"{_BINDINGS}.mailbox": {

@@ -7,8 +7,9 @@ from __future__ import annotations
 
 from builtins import slice as PySlice
 from collections.abc import Sequence
+from functools import cached_property
 from math import prod
-from typing import Self
+from typing import Any, Self
 
 from monarch._core.shape import Extent, Shape, Slice
 
@@ -17,6 +18,19 @@ class MeshTrait:
     """A mesh with ordered, named dimensions. Subclasses hold `_shape` and define `_with_shape`."""
 
     _shape: Shape
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        """Adapt a subclass written for Monarch, which defines the three members read here."""
+        super().__init_subclass__(**kwargs)
+        subclass: Any = cls
+        if "_new_with_shape" in vars(cls):
+            subclass._with_shape = subclass._new_with_shape
+        if "_ndslice" in vars(cls) and "_labels" in vars(cls) and not hasattr(cls, "_shape"):
+            subclass._shape = cached_property(lambda mesh: Shape(mesh._labels, mesh._ndslice))
+            subclass._shape.__set_name__(cls, "_shape")
+
+    def _new_with_shape(self, shape: Shape) -> Self:
+        return self._with_shape(shape)
 
     def _with_shape(self, shape: Shape) -> Self:
         """A view of the same things, holding the root ranks in `shape`."""

@@ -48,6 +48,10 @@ class UnknownLabel(KeyError, ValueError):
         return str(self.args[0])
 
 
+class UnknownRank(IndexError, ValueError):
+    """A position past the end of a slice or a value mesh."""
+
+
 def row_major_strides(sizes: Sequence[int]) -> list[int]:
     strides = [1] * len(sizes)
     for dim in range(len(sizes) - 1, 0, -1):
@@ -56,7 +60,7 @@ def row_major_strides(sizes: Sequence[int]) -> list[int]:
 
 
 def _labels_for(labels: Iterable[str], ndim: int) -> FrozenList[str]:
-    names = FrozenList(labels)
+    names = FrozenList(map(str.__str__, labels))  # An enum's member cannot travel in a route.
     if len(names) != ndim:
         raise ValueError(f"{ndim} dimensions need {ndim} labels, but got {names}.")
     if len(set(names)) != ndim:
@@ -121,7 +125,7 @@ class Slice:
     def get(self, index: int) -> int:
         """The rank at position `index`."""
         if not 0 <= index < self._count:
-            raise IndexError(f"index out of range: {index} is not one of {self._count} ranks")
+            raise UnknownRank(f"index out of range: {index} is not one of {self._count} ranks")
         rank = self.offset
         for size, stride in zip(reversed(self.sizes), reversed(self.strides), strict=True):
             index, coordinate = divmod(index, size)
@@ -234,6 +238,9 @@ class Extent(Mapping[str, int]):
     def __getitem__(self, label: str) -> int:
         return self.sizes[self.position(label)]
 
+    def keys(self) -> Any:
+        return list(self.labels)
+
     def __iter__(self) -> Iterator[str]:
         return iter(self.labels)
 
@@ -252,7 +259,7 @@ class Extent(Mapping[str, int]):
         return Extent, (tuple(self.labels), tuple(self.sizes))
 
     def __repr__(self) -> str:
-        return repr(dict(self))
+        return "{" + ", ".join(f"{label}: {size}" for label, size in self.items()) + "}"
 
 
 class Point(Mapping[str, int]):
@@ -272,6 +279,9 @@ class Point(Mapping[str, int]):
 
     def size(self, label: str) -> int:
         return self.extent[label]
+
+    def keys(self) -> Any:
+        return self.extent.keys()
 
     def __getitem__(self, label: str) -> int:
         dim, sizes = self.extent.position(label), self.extent.sizes
@@ -304,9 +314,9 @@ class Shape:
 
     __slots__ = ("extent", "labels", "ndslice")
 
-    def __init__(self, labels: Iterable[str], ndslice: Slice) -> None:
-        self.ndslice = ndslice
-        self.extent = Extent(labels, ndslice.sizes)
+    def __init__(self, labels: Iterable[str], slice: Slice) -> None:
+        self.ndslice = slice
+        self.extent = Extent(labels, slice.sizes)
         self.labels = self.extent.labels
 
     @staticmethod

@@ -5,12 +5,12 @@ Threading: a value mesh never changes, and any thread may read it.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 from typing import Any, Generic, Self, TypeVar
 
 from monarch._core.mesh_trait import MeshTrait
-from monarch._core.shape import Point, Shape
+from monarch._core.shape import Point, Shape, UnknownRank
 
 R = TypeVar("R")
 
@@ -23,6 +23,14 @@ class ValueMesh(MeshTrait, Generic[R]):
             raise ValueError(f"A mesh of {len(shape)} ranks cannot hold {len(values)} values.")
         self._extent = shape.extent
         self._values = values
+
+    @staticmethod
+    def from_indexed(shape: Shape, pairs: Iterable[tuple[int, R]]) -> ValueMesh[R]:
+        """Make a mesh from `(rank, value)` pairs in any order. A rank's last value wins."""
+        by_rank = dict(pairs)
+        if wrong := sorted(by_rank.keys() ^ range(len(shape))):
+            raise ValueError(f"Ranks {wrong} are missing from, or outside, a mesh of {len(shape)}.")
+        return ValueMesh(shape, [by_rank[rank] for rank in range(len(shape))])
 
     @cached_property
     def _shape(self) -> Shape:  # type: ignore[override]
@@ -45,7 +53,7 @@ class ValueMesh(MeshTrait, Generic[R]):
     def get(self, rank: int) -> R:
         """The value of a row-major rank."""
         if not 0 <= rank < len(self._values):
-            raise IndexError(f"index out of range: rank {rank} of {len(self._values)}")
+            raise UnknownRank(f"index out of range: rank {rank} of {len(self._values)}")
         return self._values[rank]
 
     def values(self) -> list[R]:
@@ -65,5 +73,6 @@ class ValueMesh(MeshTrait, Generic[R]):
         return type(self), (self._shape, self._values)
 
     def __repr__(self) -> str:
-        rows = "".join(f"\n  ({point}, {value!r})," for point, value in self)
-        return f"ValueMesh({self._extent}):{rows}"
+        from pprint import pformat
+
+        return f"ValueMesh({self._extent}):\n  " + pformat(tuple(self)).replace("\n", "\n  ")

@@ -8,6 +8,7 @@ from monarch._core.actors.asking import get_or_spawn_controller
 from monarch._core.actors.context import (
     Context,
     ProcId,
+    Uid,
     context,
     current_actor_name,
     current_rank,
@@ -22,7 +23,7 @@ from monarch._core.futures.lazy import returns_future
 from monarch._core.futures.waiting import as_completed, wait
 from monarch._core.meshes.actor_mesh import ActorMesh, as_endpoint
 from monarch._core.meshes.bootstrap import default_bootstrap_cmd
-from monarch._core.meshes.classic import local_proc_mesh, proc_mesh
+from monarch._core.meshes.classic import local_proc_mesh, proc_mesh, sim_proc_mesh
 from monarch._core.meshes.host_mesh import HostMesh, this_host
 from monarch._core.meshes.proc_mesh import ProcMesh, this_proc
 from monarch._core.runtime.client import shutdown_context
@@ -65,6 +66,7 @@ __all__ = [
     "ProcId",
     "ProcMesh",
     "SupervisionError",
+    "Uid",
     "ValueMesh",
     "as_completed",
     "as_endpoint",
@@ -88,6 +90,7 @@ __all__ = [
     "run_worker_loop_until_shutdown",
     "send",
     "shutdown_context",
+    "sim_proc_mesh",
     "span",
     "start_worker_loop_forever",
     "this_host",

@@ -56,8 +56,8 @@ if TYPE_CHECKING:
     from ._transfer.stream import PathUnavailable as PathUnavailable
     from ._transfer.stream import Peer as Peer
     from ._transfer.trees import Layout as Layout
-    from ._transfer.trees import Match as Match
     from ._transfer.trees import describe_tree as describe_tree
+    from ._transfer.trees import match_tree as match_tree
     from ._unpicklable import unpicklable_part as unpicklable_part
 
 _EXPORTS = {
@@ -66,7 +66,7 @@ _EXPORTS = {
     "_parcel": ("Parcel",),
     "_poller": ("Poller", "Timer", "Waiter"),
     "_transfer.nixl": ("has_rdma_hardware", "nixl_package"),
-    "_transfer.trees": ("Layout", "Match", "describe_tree"),
+    "_transfer.trees": ("Layout", "describe_tree", "match_tree"),
     "_transfer.server": ("serve_transfers",),
     "_transfer.paths": ("default_paths", "drop_region", "first_path", "run_transfer"),
     "_transfer.job": ("Transfer", "TransferPath"),

@@ -13,6 +13,7 @@ from monarch._core.actors.payload import pack_arguments, pack_value
 from monarch._core.actors.replies import Target, request
 from monarch._core.futures.callbacks import run_later
 from monarch._core.futures.future import Future, Promise
+from monarch._core.meshes.actor_mesh import ABSENT, name_and_class
 from monarch._core.meshes.placement import Placement
 from monarch._core.runtime import slot, wire
 from monarch._core.runtime.link import Link
@@ -25,9 +26,10 @@ _spawning = RLock()
 
 
 def get_or_spawn_controller(
-    name: str, cls: Callable[..., T], /, *args: Any, **kwargs: Any
+    name: str = ABSENT, cls: Callable[..., T] = ABSENT, /, *args: Any, **kwargs: Any
 ) -> Future[T]:
     """Return a future of the program's one actor called `name`, spawning it if there is none."""
+    name, cls = name_and_class(name, cls, kwargs)
     runtime = slot.runtime()
     if runtime.address == runtime.client:
         promise: Promise[T] = Promise()

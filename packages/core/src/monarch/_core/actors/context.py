@@ -5,7 +5,8 @@ from __future__ import annotations
 import itertools
 import os
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, NamedTuple
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 from monarch._core.runtime import slot
 from monarch._core.shape import Extent, Point, Shape
@@ -28,21 +29,31 @@ current_message: ContextVar[tuple[Instance, int, Extent] | None] = ContextVar(
 os.register_at_fork(after_in_child=lambda: current_message.set(None))
 
 
-class ProcId(NamedTuple):
-    host: str
-    name: str
+class ProcId(str):
+    """A process's host and name, as text."""
 
-    def __str__(self) -> str:
-        return f"{self.host}/{self.name}"
+    __slots__ = ()
 
 
-class ActorId(NamedTuple):
+class Uid(str):
+    """The name that a mesh was spawned under, plus a suffix that makes it unique."""
+
+    __slots__ = ()
+
+    @property
+    def label(self) -> str:
+        return self.rpartition("-")[0] or str(self)
+
+
+@dataclass(frozen=True)
+class ActorId:
     proc_id: ProcId
     actor_name: str
+    uid: Uid
     rank: int
 
     def __str__(self) -> str:
-        return f"{self.proc_id}/{self.actor_name}[{self.rank}]"
+        return f"{self.proc_id}/{self.uid}[{self.rank}]"
 
 
 class Instance:
@@ -64,8 +75,8 @@ class Instance:
         host, proc = runtime.address
         if placement.fixed is not None and placement.uid != proc:
             proc = f"{proc}/{placement.uid}/{root_rank}"
-        self.proc_id = ProcId(host, proc)
-        self.actor_id = ActorId(self.proc_id, uid, root_rank)
+        self.proc_id = ProcId(f"{host}/{proc}")
+        self.actor_id = ActorId(self.proc_id, name, Uid(uid), root_rank)
         self._runtime = runtime
         self._placement = placement
         self._shape = shape

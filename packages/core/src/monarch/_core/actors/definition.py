@@ -47,6 +47,10 @@ class Actor:
     def logger(self, logger: logging.Logger) -> None:
         vars(self)["logger"] = logger
 
+    def _handle_undeliverable_message(self, envelope: Any) -> bool:
+        """Override this and return true to dismiss a message of this actor's that found nobody."""
+        return False
+
     if TYPE_CHECKING:
         # `spawn` is typed as returning the class, so that an editor completes its endpoints.
         def __getattr__(self, name: str) -> Any: ...
@@ -116,6 +120,7 @@ class _Marker:
                 f"@concurrent_endpoint needs an async method; make {method.__name__} `async def`."
             )
         setattr(method, MARK, options)
+        method._method = method  # How programs written for Monarch reach the plain function.
         return method
 
 

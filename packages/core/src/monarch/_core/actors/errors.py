@@ -7,10 +7,13 @@ import os
 import traceback
 from typing import Any
 
+from monarch import transport
 from monarch._core.runtime import slot
 from monarch.transport import dumps, loads
 
-_OUR_FILES = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_OUR_FILES = tuple(
+    os.path.dirname(path) + os.sep for path in (os.path.dirname(__file__), transport.__file__)
+)
 
 
 class ActorError(Exception):
@@ -27,10 +30,19 @@ class ActorError(Exception):
         message: str = "A remote actor call has failed.",
         remote_traceback: str | None = None,
     ) -> None:
-        super().__init__(exception, message)
+        super().__init__(exception)
         self.exception = exception
         self.message = message
         self.remote_traceback = remote_traceback or format_error(exception)
+
+    @property
+    def exception_formatted(self) -> str:
+        return self.remote_traceback
+
+    def _acknowledge(self) -> None:
+        """An actor that passes on a failure to the program has told the program of it."""
+        if isinstance(self.exception, ActorError | SupervisionError):
+            self.exception._acknowledge()
 
     def __str__(self) -> str:
         return (
@@ -54,7 +66,7 @@ class SupervisionError(RuntimeError):
             slot.current.supervisor.acknowledge(*self._view)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), self.args
+        return type(self), self.args, {"_view": self._view}
 
 
 class UnsendableError(Exception):
@@ -79,7 +91,7 @@ def pack_error(error: BaseException, text: str | None = None) -> bytes:
     except Exception:
         pickled = (b"", None)
     try:
-        message = str(error)
+        message = str.__str__(str(error))  # Not a subclass, which `marshal` refuses.
     except Exception:
         message = "<its __str__ raised>"
     return marshal.dumps((text or format_error(error), type(error).__name__, message, *pickled))

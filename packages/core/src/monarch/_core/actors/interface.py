@@ -35,7 +35,8 @@ def describe(cls: Any, allow_mixed: bool) -> Interface:
         raise ValueError(f"{cls!r} must subclass monarch.actor.Actor to be spawned.")
     methods: dict[str, Method] = {}
     kinds: dict[bool, list[str]] = {True: [], False: []}
-    members = {name: m for base in reversed(cls.__mro__[:-1]) for name, m in vars(base).items()}
+    bases = [base for base in reversed(cls.__mro__) if base not in (object, Actor)]
+    members = {name: m for base in bases for name, m in vars(base).items()}
     for name, member in members.items():
         options = vars(member).get(MARK) if hasattr(member, "__dict__") else None
         if options is not None:
@@ -53,7 +54,7 @@ def describe(cls: Any, allow_mixed: bool) -> Interface:
         for name in ("__cleanup__", "__supervise__")
         if name in members
     }
-    is_async = bool(kinds[True]) or (not kinds[False] and any(hooks.values()))
+    is_async = bool(kinds[True]) or not kinds[False]
     for name, hook_is_async in hooks.items():
         flexible = allow_mixed or (is_async and (name == "__supervise__" or not kinds[True]))
         if hook_is_async != is_async and not flexible:

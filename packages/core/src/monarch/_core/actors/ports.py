@@ -53,6 +53,8 @@ class Port(Generic[T]):
 
     def exception(self, error: BaseException) -> None:
         """Make the receiver raise `error`."""
+        if not isinstance(error, BaseException):
+            raise TypeError(f"Port.exception takes an exception, not {error!r}.")
         self._post_checked((wire.RAISE_AS_IS, pack_error(error), None))
 
     def __copy__(self) -> Port[T]:

@@ -26,6 +26,8 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
+ABSENT: Any = ...
+
 
 class ActorGroup(NamedTuple):
     """What every view of one actor mesh shares."""
@@ -79,10 +81,12 @@ class ActorMesh(SpawnedMesh, Generic[T]):
         return [*super().__dir__(), *self._group.interface.endpoints()]
 
     def __getattr__(self, name: str) -> Any:
-        if name == "_group" or name.startswith("__"):
+        if name == "_group":
             raise AttributeError(name)
         interface = self._group.interface
         method = interface.methods.get(name)
+        if method is None and name.startswith("__"):
+            raise AttributeError(name)
         if method is not None and method.options is None:
             return NotAnEndpoint(self, name)
         if method is not None:
@@ -165,8 +169,7 @@ def spawn_actors(
     kwargs: Mapping[str, Any],
     is_service: bool = False,
 ) -> ActorMesh[Any]:
-    if not isinstance(name, str):
-        raise TypeError(f"spawn takes a name first, as in spawn('trainer', Trainer), not {name!r}.")
+    name = str.__str__(name)  # Not an enum's member, which cannot travel in a route.
     classic = procs._classic and not is_service
     interface = describe(cls, allow_mixed=classic)
     constructor = interface.methods.get("__init__")
@@ -181,8 +184,17 @@ def spawn_actors(
     payload = pack_arguments(mesh, interface.class_name, (cls, *args), kwargs)
     interleave = classic or (settings.get("interleave_async_endpoints") and not is_service)
     mesh._owned = OwnedActors(current_instance(), mesh, payload, interleave)
-    mesh._class = cls  # type: ignore[attr-defined]
+    vars(mesh).update(_class=cls, _proc_mesh=procs)  # Programs written for Monarch read these.
     return mesh
+
+
+def name_and_class(name: Any, cls: Any, kwargs: dict[str, Any]) -> tuple[str, Any]:
+    """Return a spawn's first two arguments, taking `name=` or `Class=` out of `kwargs`."""
+    name = kwargs.pop("name", None) if name is ABSENT else name
+    cls = kwargs.pop("Class", None) if cls is ABSENT else cls
+    if not isinstance(name, str):
+        raise TypeError(f"spawn takes a name first, as in spawn('trainer', Trainer), not {name!r}.")
+    return name, cls
 
 
 def _view(group: ActorGroup, shape: Shape) -> ActorMesh[Any]:

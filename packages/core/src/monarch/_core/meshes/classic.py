@@ -37,5 +37,10 @@ def local_proc_mesh(*, gpus: int | None = None, hosts: int = 1) -> ProcMesh:
     return local_procs(_dims(hosts, gpus), classic=True)
 
 
+def sim_proc_mesh(*, gpus: int | None = None, hosts: int = 1) -> ProcMesh:
+    """The same as `local_proc_mesh`. No network delay is simulated."""
+    return local_proc_mesh(gpus=gpus, hosts=hosts)
+
+
 def _dims(hosts: int, gpus: int | None) -> dict[str, int]:
     return {"hosts": hosts, "gpus": local_gpu_count() if gpus is None else gpus}

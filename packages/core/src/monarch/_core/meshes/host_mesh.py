@@ -100,6 +100,15 @@ class HostMesh(SpawnedMesh):
     def __reduce__(self) -> tuple[Any, ...]:
         return HostMesh, (self._hosts, self._shape, None, None, self._python)
 
+    def __eq__(self, other: object) -> bool:
+        return self._key() == other._key() if isinstance(other, HostMesh) else NotImplemented
+
+    def __hash__(self) -> int:
+        return hash(self._key())
+
+    def _key(self) -> tuple[Any, ...]:
+        return self._hosts, self._shape, self._python
+
     def __repr__(self) -> str:
         return f"HostMesh({self._shape.sizes})"
 

@@ -14,7 +14,7 @@ from monarch._core.actors.payload import NOTHING
 from monarch._core.actors.replies import Replies, Target
 from monarch._core.futures.future import Future
 from monarch._core.futures.waiting import Mapped
-from monarch._core.meshes.actor_mesh import spawn_actors
+from monarch._core.meshes.actor_mesh import ABSENT, name_and_class, spawn_actors
 from monarch._core.meshes.bootstrap import Bootstrap
 from monarch._core.meshes.placement import Placement
 from monarch._core.meshes.spawned import SpawnedMesh
@@ -45,9 +45,14 @@ class ProcMesh(SpawnedMesh):
         self._owned: OwnedProcs | None = None
         self._ready: Future[bool] | None = None
 
-    def spawn(self, name: str, cls: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+    def spawn(
+        self, name: str = ABSENT, cls: Callable[..., T] = ABSENT, /, *args: Any, **kwargs: Any
+    ) -> T:
         """Construct `cls(*args, **kwargs)` on each proc, and return the mesh without waiting."""
         self._check_running()
+        name, cls = name_and_class(name, cls, kwargs)
+        if self._classic and (owned := self._root._owned) is not None:
+            owned.check_healthy(self._shape)
         return typing.cast(T, spawn_actors(self, name, cls, args, kwargs))
 
     def stop(self, reason: str = "stopped by client") -> Future[None]:

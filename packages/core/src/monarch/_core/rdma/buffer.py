@@ -8,9 +8,9 @@ from functools import partial
 from typing import Any, NamedTuple, Self
 
 from monarch import transport
+from monarch._core.futures.future import Future, Promise
 from monarch._core.rdma import hardware
 from monarch._core.rdma.handle import Handle, in_background
-from monarch._core.futures.future import Future, Promise
 
 
 class _Copy(NamedTuple):
@@ -59,8 +59,8 @@ class RDMABuffer(Handle):
         span, room = transport.span_of(dst), self._room(offset or 0)
         if offset is None and span.nbytes < room:
             raise ValueError(
-                f"Destination size ({span.nbytes}) must be >= remote buffer size ({room}). "
-                "Pass offset= to read a part."
+                f"The destination local memory size ({span.nbytes}) must be >= remote buffer size "
+                f"({room}). Pass offset= to read a part."
             )
         return _Copy(self, int(offset or 0), span._replace(nbytes=min(span.nbytes, room)), False)
 
@@ -69,7 +69,8 @@ class RDMABuffer(Handle):
         if span.nbytes > room:
             after = f" after offset {offset}" if offset else ""
             raise ValueError(
-                f"Source size ({span.nbytes}) must be <= remote buffer size ({room}){after}."
+                f"The source local memory size ({span.nbytes}) must be <= remote buffer size "
+                f"({room}){after}."
             )
         return _Copy(self, int(offset), span, True)
 
@@ -135,7 +136,9 @@ class RDMAAction:
         return promise.future
 
     def _share_local_memory(self) -> bool:
-        """Return whether one copy fills local memory that another touches."""
+        """Return whether one copy may fill local memory that another touches."""
+        if any(copy.buffer._region.is_local() for copy in self._copies):
+            return True  # both ends of such a copy are local
         touched_end = filled_end = 0
         for copy in sorted(self._copies, key=lambda copy: copy.span.address):
             start, end = copy.span.address, copy.span.address + copy.span.nbytes

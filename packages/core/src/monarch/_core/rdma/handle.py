@@ -10,12 +10,13 @@ import os
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
 from monarch import transport
+from monarch._core.futures.future import Future, Promise, completed
 from monarch._core.rdma import hardware, link
-from monarch._core.futures.future import Future, Promise
 from monarch._core.runtime.wire import ProcAddress
 
 _IMMEDIATE_BYTES = 1 << 20  # quicker to copy than to hand to a thread
@@ -63,16 +64,13 @@ def _drain(owner: ProcAddress, lane: _Lane) -> None:
                     del _lanes[owner]
                 return
             work, promise = lane.waiting.popleft()
-        _settle(promise, work)
-
-
-def _settle(promise: Promise[None], work: Callable[[], None]) -> None:
-    try:
-        work()
-    except Exception as error:
-        promise.set_exception(error)
-    else:
-        promise.set_result(None)
+        try:
+            work()
+        except Exception as error:
+            promise.set_exception(error)
+        else:
+            del work  # and with it any temporary tensors
+            promise.set_result(None)
 
 
 def _seconds(timeout: float | None) -> float:
@@ -109,7 +107,7 @@ class Handle:
         return sum(self._region.lengths)
 
     @property
-    def owner(self) -> Any:
+    def owner(self) -> str:
         """The id of the actor that exposed the memory."""
         return self._owner
 
@@ -132,44 +130,45 @@ class Handle:
         """Release the memory, from any process. Transfers under way finish; later ones fail."""
         seconds = _seconds(timeout)
         if self._region.is_local() and transport.try_drop(self._region.key):
-            promise: Promise[None] = Promise("a one-sided transfer")
-            promise.set_result(None)
-            return promise.future
+            return completed(None)
         peer = link.peer(self._process)
         return in_background(
             self._process, partial(transport.drop_region, self._region, peer, seconds)
         )
 
     def _transfer(
-        self, places: Sequence[tuple[int, int, transport.Span]], writing: bool, timeout: float | None
+        self,
+        places: Sequence[tuple[int, int, transport.Span]],
+        writing: bool,
+        timeout: float | None,
     ) -> transport.Transfer:
         peer = link.peer(self._process)
         return transport.Transfer(
             self._region, peer, places, writing=writing, timeout=_seconds(timeout)
         )
 
-    def _run(self, transfer: transport.Transfer, paths: Sequence[str]) -> None:
-        self._used = transport.run_transfer(transfer, paths)
-
-    def _start(
-        self, transfer: transport.Transfer, finish: Callable[[], None] = lambda: None
-    ) -> Future[None]:
-        def work(paths: Sequence[str]) -> None:
-            self._run(transfer, paths)
+    def _run(
+        self,
+        transfer: transport.Transfer,
+        paths: Sequence[str],
+        finish: Callable[[], None] | None = None,
+    ) -> None:
+        try:
+            self._used = transport.run_transfer(transfer, paths)
+        finally:
+            # Before the future settles, as its reader may at once close or resize the memory.
+            transfer.release()
+        if finish:
             finish()
 
+    def _start(
+        self, transfer: transport.Transfer, finish: Callable[[], None] | None = None
+    ) -> Future[None]:
         paths = hardware.allowed_paths(self._region)
-        if transport.first_path(transfer, paths) == "process_vm" and (
-            transfer.nbytes <= _IMMEDIATE_BYTES
-        ):
-            promise: Promise[None] = Promise("a one-sided transfer")
-            try:
-                work(["process_vm"])
-            except transport.PathUnavailable:
-                return in_background(self._process, partial(work, paths))
-            except Exception as error:
-                promise.set_exception(error)
-            else:
-                promise.set_result(None)
-            return promise.future
-        return in_background(self._process, partial(work, paths))
+        direct = transport.first_path(transfer, paths) == "process_vm"
+        if direct and transfer.nbytes <= _IMMEDIATE_BYTES and not finish:
+            # Any error is met again, and reported, by the usual route.
+            with suppress(transport.TransferError, TimeoutError):
+                self._used = transport.run_transfer(transfer, ["process_vm"])
+                return completed(None)
+        return in_background(self._process, partial(self._run, transfer, paths, finish))

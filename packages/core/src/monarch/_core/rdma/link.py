@@ -12,7 +12,6 @@ import socket
 import threading
 from functools import partial
 from queue import Empty, SimpleQueue
-from typing import Any
 
 from monarch import transport
 from monarch._core.actors.context import context
@@ -83,16 +82,20 @@ def _broker() -> _Broker:
     return _brokers[runtime]
 
 
-def serve() -> tuple[ProcAddress, Any]:
+def serve() -> tuple[ProcAddress, str]:
     """Start answering transfers. Return this process's address and the calling actor's id."""
-    return _broker().runtime.address, context().actor_instance.actor_id
+    return _broker().runtime.address, str(context().actor_instance.actor_id)
 
 
 def peer(address: ProcAddress) -> transport.Peer:
     broker = _broker()
-    return broker.peers.get(address) or broker.peers.setdefault(
-        address, transport.Peer(partial(broker.connect, address))
-    )
+    if (known := broker.peers.get(address)) is not None:
+        return known
+    connect = partial(broker.connect, address)
+    # Nothing would ever close an idle stream to ourselves, or end the thread that serves it.
+    own = address == broker.runtime.address
+    new = transport.Peer(connect, max_idle=0) if own else transport.Peer(connect)
+    return broker.peers.setdefault(address, new)
 
 
 def _on_proc_lost(address: ProcAddress, cause: str, expected: bool) -> None:

@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from monarch import transport
-from monarch._core.rdma.handle import Handle
 from monarch._core.futures.future import Future
+from monarch._core.rdma.handle import Handle
 
 
 class Shared(Handle):
@@ -23,13 +23,13 @@ class Shared(Handle):
 
         Raises ValueError, before any byte moves, unless names, shapes and dtypes all match.
         """
-        match = transport.Match(self._layout, tree, writing=False)
-        return self._start(self._transfer(match.places, False, timeout), match.finish)
+        places, finish = transport.match_tree(self._layout, tree, writing=False)
+        return self._start(self._transfer(places, False, timeout), finish)
 
     def write_from(self, tree: Any, *, timeout: float | None = 60) -> Future[None]:
         """Overwrite the shared tensors with those of `tree`, checked as in `read_into`."""
-        match = transport.Match(self._layout, tree, writing=True)
-        return self._start(self._transfer(match.places, True, timeout))
+        places, _ = transport.match_tree(self._layout, tree, writing=True)
+        return self._start(self._transfer(places, True, timeout))
 
 
 def share(tree: Any) -> Shared:

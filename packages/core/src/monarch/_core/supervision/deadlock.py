@@ -4,6 +4,7 @@ An actor that has waited a while sends a probe after each unanswered call. The
 receiver finds the message that holds the call up, and passes the probe along
 whatever that message waits for. A probe that comes back to the message that
 sent it has gone round a cycle, and the wait is failed with the cycle's story.
+The message `None` stands for what blocks an actor outside any: `__init__` or a hook.
 
 Threading: probes run under the reader role and only look at other threads' state.
 """
@@ -44,7 +45,7 @@ class DeadlockWatch:
     def __init__(self, cell: Cell) -> None:
         self._cell = cell
         self._armed = False
-        self._sent: dict[bytes, tuple[Delivery, Reply[Any]]] = {}
+        self._sent: dict[bytes, tuple[Delivery | None, Reply[Any]]] = {}
         self._seen: deque[tuple[bytes, int]] = deque(maxlen=256)
 
     def arm(self) -> None:
@@ -56,11 +57,10 @@ class DeadlockWatch:
     def on_probe(self, link: Link, frame: Frame, probe: bytes, path: Path) -> None:
         cell = self._cell
         is_call = partial(_is_call, link, frame[2])
-        if any(map(is_call, cell.inbox.copy())):
+        is_spawn = link is cell.owner and frame[2] in cell._spawn_token
+        if is_spawn or any(map(is_call, cell.inbox.copy())):
             holder = cell.running
-        else:
-            holder = next(filter(is_call, cell.unanswered.copy()), None)
-        if holder is None:
+        elif (holder := next(filter(is_call, cell.unanswered.copy()), None)) is None:
             return
         delivery, reply = self._sent.get(probe, (None, None))
         if holder is delivery and reply is not None:
@@ -74,16 +74,14 @@ class DeadlockWatch:
         self._armed = False
         self._sent = {}
         running = self._cell.running
-        if running is None:
-            return
         for reply in self._awaited_by(running):
             probe = os.urandom(8)
             self._sent[probe] = (running, reply)
             self._send(reply, probe, (self._label(running),))
             self.arm()
 
-    def _awaited_by(self, delivery: Delivery) -> list[Reply[Any]]:
-        futures = [_underlying(future) for future in self._cell.awaited_by(delivery)]
+    def _awaited_by(self, delivery: Delivery | None) -> list[Reply[Any]]:
+        futures = [f for future in self._cell.awaited_by(delivery) for f in _underlying(future)]
         return [f for f in futures if isinstance(f, Reply) and f.token and not f.done()]
 
     def _send(self, reply: Reply[Any], probe: bytes, path: Path) -> None:
@@ -94,8 +92,11 @@ class DeadlockWatch:
             link = self._cell._runtime.links.to(address)
             link.send(wire.PROBE, 0, reply.token_of(rank), rank, root_rank, route)
 
-    def _label(self, delivery: Delivery) -> str:
-        return f"{self._cell.name}.{delivery.route.method} (rank {self._cell.slot})"
+    def _label(self, delivery: Delivery | None) -> str:
+        cell = self._cell
+        if delivery is not None:
+            return f"{cell.name}.{delivery.route.method} (rank {cell.slot})"
+        return f"{cell.name}{'.__init__' if cell.actor is None else ''} (rank {cell.slot})"
 
 
 def on_probe(cells: dict[tuple[str, int], Cell], link: Link, frame: Frame, _: Buffers) -> None:
@@ -108,8 +109,11 @@ def _is_call(link: Link, token: int, delivery: Delivery) -> bool:
     return delivery.token == token and delivery.link is link and not delivery.flags & wire.ONE_WAY
 
 
-def _underlying(future: Future[Any]) -> Future[Any]:
-    return _underlying(future._source) if isinstance(future, Mapped) else future
+def _underlying(future: Future[Any]) -> list[Future[Any]]:
+    if isinstance(future, Mapped):
+        return _underlying(future._source)
+    parts = tuple(getattr(future, "_needs", ()))
+    return [inner for part in parts for inner in _underlying(part)] or [future]
 
 
 def _story(path: Path) -> str:

@@ -2,7 +2,24 @@
 
 from __future__ import annotations
 
+import logging
+import textwrap
 from typing import Any
+
+PROGRAM_ENDED = "the program ended"
+"""The reason for the stops at exit. What these cut short is no news."""
+
+
+def log_late_failure(name: str, rank: int, cause: str) -> None:
+    """Log the failure of an actor that was already told to stop, since no owner will hear of it."""
+    # Actors stop together, so one that finds its peer or its port gone has no news.
+    if "has status: stopped" not in cause and "undeliverable message" not in cause:
+        logging.getLogger("monarch").error(
+            "The actor %s at rank %d failed while it was being stopped.\n%s",
+            name,
+            rank,
+            textwrap.indent(cause, "  "),
+        )
 
 
 class MeshFailure:

@@ -39,6 +39,9 @@ def unhandled_fault_hook(failure: MeshFailure) -> None:
 def raise_fault(failure: MeshFailure) -> None:
     if _hook() is not unhandled_fault_hook:
         _call_hook_soon(failure)
+    elif slot.ending:
+        if _is_news(failure):
+            _print(failure, None)
     else:
         _pending.append(failure)
         slot.runtime().poller.call_later(GRACE, partial(_after_grace, failure))

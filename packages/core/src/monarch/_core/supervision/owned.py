@@ -14,6 +14,7 @@ from monarch._core import settings
 from monarch._core.actors.casting import cast
 from monarch._core.actors.cell import SpawnOrder
 from monarch._core.actors.context import Instance
+from monarch._core.actors.errors import SupervisionError
 from monarch._core.actors.payload import NOTHING, Payload
 from monarch._core.actors.replies import Arrivals, Replies, Target
 from monarch._core.futures.future import Future, Promise, completed
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
     from monarch._core.meshes.proc_mesh import ProcMesh
 
 _FENCE_PATIENCE = 2.0
+_UNHEALTHY = "error spawning actor mesh: the proc mesh is stopped with reason: "
 
 
 class Owned:
@@ -235,6 +237,12 @@ class _Started(Replies[None]):
     def waiting_for(self) -> list[int]:
         return [rank for rank in self._ranks if rank not in self._arrived]
 
+    def token_of(self, rank: int) -> int:
+        return self.token + self._ranks.index(rank)
+
+    def lose(self, rank: int, loss: Loss) -> None:
+        super().lose(rank, Loss(_UNHEALTHY + loss.cause, loss.expected))
+
     def _decode(self, encoded: Any) -> tuple[int, Any]:
         return completed(None)._final()
 
@@ -258,18 +266,29 @@ class OwnedProcs(Owned):
         if self.monitor is not None:
             raise RuntimeError("The user has already registered a monitor for this proc mesh.")
         self.monitor = monitor = Monitor()
-        with self.runtime.supervisor.lock:
-            entries = self.runtime.supervisor.ledger.entries.values()
-            earlier = {
-                fault: rank
-                for entry in entries
-                if entry.placement.uid == self.uid
-                for rank, fault in entry.failed.items()
-            }
-        for fault, rank in earlier.items():
+        for fault, rank in self._faults().items():
             monitor.crashed(rank, fault.cause)
         self._stopped.future._when_done(lambda: monitor.stopped(self.reason or ""))
         return completed(monitor)
+
+    def check_healthy(self, view: Shape) -> None:
+        """Refuse new actors beside a failed one, as a classic mesh does."""
+        for fault, rank in self._faults().items():
+            if view.index_of(rank) is not None:
+                fault.seen = True
+                raise SupervisionError(
+                    f"{_UNHEALTHY}{fault.cause}\nRestart or stop the failed actors on rank {rank}, "
+                    "or spawn new procs."
+                )
+
+    def _faults(self) -> dict[Fault, int]:
+        with self.runtime.supervisor.lock:
+            return {
+                fault: rank
+                for entry in self.runtime.supervisor.ledger.entries.values()
+                if entry.placement.uid == self.uid and entry.kind != "service"
+                for rank, fault in entry.failed.items()
+            }
 
     def _stop(self, reason: str, patience: float, drain: bool) -> Future[None]:
         runtime = self.runtime

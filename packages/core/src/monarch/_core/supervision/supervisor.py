@@ -11,12 +11,14 @@ from time import monotonic
 from typing import TYPE_CHECKING
 from weakref import WeakValueDictionary
 
-from monarch._core.actors.context import Instance
+from monarch._core.actors.context import Instance, Uid
 from monarch._core.futures.future import Future, Promise
 from monarch._core.futures.waiting import after_all
+from monarch._core.runtime import slot
 from monarch._core.runtime.link import Link, Loss
 from monarch._core.runtime.wire import ProcAddress
 from monarch._core.shape import Shape
+from monarch._core.supervision.failure import PROGRAM_ENDED, log_late_failure
 from monarch._core.supervision.ledger import ActorFailed, Event, Ledger, ProcDied, Seen
 from monarch.transport import Buffers, Frame
 
@@ -44,6 +46,12 @@ class Supervisor:
 
     def on_failed(self, link: Link, frame: Frame, buffers: Buffers) -> None:
         uid, cause = marshal.loads(frame[5])
+        with self.lock:
+            owned = self.owned.get(uid)
+            entry = self.ledger.entries.get(uid)
+            is_late = entry is None or frame[4] in entry.stopped
+        if is_late and owned is not None and owned.kind == "actors":
+            log_late_failure(Uid(uid).label, frame[4], cause)
         self.apply(ActorFailed(uid, frame[4], cause, monotonic()))
 
     def on_death(self, address: ProcAddress, loss: Loss) -> None:
@@ -65,7 +73,9 @@ class Supervisor:
         Actors first finish the messages already sent, for at most `patience` seconds.
         """
         promise: Promise[None] = Promise(f"the meshes of {owner.name} to stop")
-        reason = f"its owner, {owner.name}, ended"
+        end: Loss | None = getattr(owner, "end", None)
+        at_exit = slot.ending or (end is not None and end.cause == PROGRAM_ENDED)
+        reason = PROGRAM_ENDED if at_exit else f"its owner, {owner.name}, ended"
         kinds = ["procs", "service", "actors"]
 
         def next_kind() -> None:

@@ -8,10 +8,11 @@ Threading: any thread.
 
 from __future__ import annotations
 
+import functools
 import os
 import threading
 from collections.abc import Iterable, Sequence
-from types import SimpleNamespace
+from contextlib import ExitStack
 from typing import Any, Protocol
 
 from .._memory import view_at
@@ -19,6 +20,8 @@ from .spans import HOST, Run, Span
 
 
 class Event(Protocol):
+    def query(self) -> bool: ...
+
     def synchronize(self) -> None: ...
 
 
@@ -36,7 +39,7 @@ class Driver(Protocol):
         """Start copying each (target, source). At least one of each pair is on a device."""
 
     def export(self, span: Span) -> Any:
-        """Return a picklable ticket with which one process of this host can `open` the span."""
+        """Return a picklable ticket with which processes of this host can `open` the span."""
 
     def open(self, ticket: Any) -> Span | None:
         """Map exported memory, or return None if its device is not visible here."""
@@ -67,49 +70,67 @@ class TorchDriver:
 
         used: dict[int, Any] = {}
         for target, source in pairs:
-            # torch runs a copy between two GPUs on the source's stream, and joins the target's.
-            devices = [run[2] for run in (target, source) if run[2] != HOST]
-            for device in devices:
-                if device not in self._streams:
-                    self._streams[device] = torch.cuda.Stream(device)
-                used[device] = self._streams[device]
-            with torch.cuda.stream(used[devices[0]]), torch.cuda.stream(used[devices[-1]]):
-                self._bytes(target).copy_(self._bytes(source), non_blocking=True)
+            with ExitStack() as stack:
+                # torch runs a copy between two GPUs on the source's stream, and joins the target's.
+                for device in {target[2], source[2]} - {HOST}:
+                    if device not in self._streams:
+                        self._streams[device] = torch.cuda.Stream(device)
+                    used[device] = self._streams[device]
+                    # The device first: leaving a stream alone would make a context on GPU 0.
+                    stack.enter_context(torch.cuda.device(device))
+                    stack.enter_context(torch.cuda.stream(used[device]))
+                _bytes_at(target).copy_(_bytes_at(source), non_blocking=True)
         return [stream.record_event() for stream in used.values()]
 
-    def _bytes(self, run: Run) -> Any:
-        import torch
-
-        address, nbytes, device = run
-        if device == HOST:
-            return torch.frombuffer(view_at(address, nbytes, None), dtype=torch.uint8)
-        interface = {"shape": (nbytes,), "typestr": "|u1", "data": (address, False), "version": 2}
-        return torch.as_tensor(SimpleNamespace(__cuda_array_interface__=interface))
-
-    def _uuid(self, device: int) -> str:
-        import torch
-
-        return str(torch.cuda.get_device_properties(device).uuid)
-
     def export(self, span: Span) -> Any:
+        import torch
+
+        # Sharing rewires a storage for good, so an alias is shared. The owner's pin and fence stand
+        # in for torch's count of users and its event, which makes the ticket reusable.
+        base = span.owner.data_ptr()
+        alias = _storage_at((base, span.owner.nbytes(), span.device))
         with self._lock:
-            _, *handle = span.owner._share_cuda_()
-        offset = span.address - span.owner.data_ptr()
-        return os.getpid(), self._uuid(span.device), handle, offset, span[:3]
+            _, *memory, counter, slot, event, _ = alias._share_cuda_()
+            torch.UntypedStorage._release_ipc_counter_cuda(counter, slot)
+        handle = *memory, counter, slot, event, False
+        return os.getpid(), _uuid(span.device), handle, span.address - base, span[:3]
 
     def open(self, ticket: Any) -> Span | None:
         import torch
 
         pid, uuid, handle, offset, (address, nbytes, device) = ticket
-        visible = [self._uuid(index) for index in range(torch.cuda.device_count())]
-        if pid == os.getpid() or uuid not in visible:
-            torch.UntypedStorage._release_ipc_counter_cuda(handle[3], handle[4])
-            return Span(address, nbytes, device, True, None) if pid == os.getpid() else None
+        if pid == os.getpid():  # CUDA refuses to open a process's own handle
+            return Span(address, nbytes, device, True, None)
+        visible = [_uuid(index) for index in range(torch.cuda.device_count())]
+        if uuid not in visible:
+            return None
         device = visible.index(uuid)  # CUDA_VISIBLE_DEVICES numbers devices per process
-        torch.cuda.init()
         with self._lock:
             storage = torch.UntypedStorage._new_shared_cuda(device, *handle)
         return Span(storage.data_ptr() + offset, nbytes, device, True, storage)
+
+
+@functools.cache
+def _uuid(device: int) -> str:
+    import torch
+
+    return str(torch.cuda.get_device_properties(device).uuid)
+
+
+def _storage_at(run: Run) -> Any:
+    """Return a storage over memory that something else owns."""
+    import torch
+
+    address, nbytes, index = run
+    device = torch.device("cpu") if index == HOST else torch.device("cuda", index)
+    return torch._C._construct_storage_from_data_pointer(address, device, nbytes)
+
+
+def _bytes_at(run: Run) -> Any:
+    import torch
+
+    storage = _storage_at(run)
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
 
 driver: Driver = TorchDriver()

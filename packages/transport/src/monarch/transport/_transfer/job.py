@@ -60,6 +60,10 @@ class Transfer:
         self.on_gpu = bool(devices)
         self.fences = cuda.fences(cuda.current_streams(devices))
 
+    def release(self) -> None:
+        """Let go of the local memory, which an error's traceback would otherwise keep exported."""
+        self.spans, self.pieces = [], []
+
     def check_deadline(self) -> None:
         if time.monotonic() > self.deadline:
             raise TimeoutError

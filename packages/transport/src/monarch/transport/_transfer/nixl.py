@@ -17,9 +17,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from importlib import import_module
 from importlib.util import find_spec
+from itertools import chain, repeat
 from typing import Any
 
 from .job import Transfer
+from .polling import poll
 from .regions import Exposure, TransferError
 from .spans import HOST, Run
 from .stream import PathUnavailable, Stream
@@ -164,23 +166,22 @@ class Nixl:
                 raise PathUnavailable(f"NIXL cannot make this copy: {error!r}") from None
 
     def _complete(self, transfer: Transfer, request: Any, stream: Stream) -> None:
-        step, pause = self._agent.transfer, 1e-5
+        steps = chain([self._agent.transfer], repeat(self._agent.check_xfer_state))
+
+        def done() -> bool:
+            with self._lock:
+                try:
+                    state: str = next(steps)(request)
+                except Exception as error:
+                    state = repr(error)
+            if state not in ("DONE", "PROC"):
+                raise TransferError(f"NIXL failed ({state}). The owner may have ended.")
+            if state == "PROC" and not stream.is_quiet():
+                raise ConnectionResetError("the connection was closed")
+            return state == "DONE"
+
         try:
-            while True:
-                with self._lock:
-                    try:
-                        state = step(request)
-                    except Exception as error:
-                        state = repr(error)
-                if state == "DONE":
-                    return
-                if state != "PROC":
-                    raise TransferError(f"NIXL failed ({state}). The owner may have ended.")
-                if not stream.is_quiet():
-                    raise ConnectionResetError("the connection was closed")
-                transfer.check_deadline()
-                time.sleep(pause)  # NIXL can only be polled
-                step, pause = self._agent.check_xfer_state, min(pause * 1.5, 1e-3)
+            poll(done, transfer.deadline)
         finally:
             with self._lock, suppress(Exception):
                 request.release()

@@ -8,8 +8,9 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from . import cuda, cuda_ipc, nixl, process_vm, regions, sockets
+from . import cuda_ipc, nixl, process_vm, regions, sockets
 from .job import Transfer, TransferPath
+from .polling import poll
 from .regions import Region
 from .stream import DROP, PathUnavailable, Peer
 
@@ -62,7 +63,8 @@ def run_transfer(transfer: Transfer, paths: Sequence[str] | None = None) -> str:
     reasons = []
     try:
         transfer.check_deadline()
-        cuda.wait_for(transfer.fences)
+        for fence in transfer.fences:
+            poll(fence.query, transfer.deadline)
         for name in default_paths() if paths is None else paths:
             try:
                 if _find(name).suits(transfer):
@@ -71,9 +73,11 @@ def run_transfer(transfer: Transfer, paths: Sequence[str] | None = None) -> str:
             except PathUnavailable as error:
                 reasons.append(f"{name}: {error}")
     except TimeoutError:
+        on_gpu = transfer.on_gpu or transfer.region.on_gpu
+        streams = " and that no CUDA stream is stuck" if on_gpu else ""
         raise TimeoutError(
             f"A transfer of {transfer.nbytes:,} bytes did not finish in {transfer.timeout:g} s. "
-            "Check that the buffer's owner is running, or pass a longer timeout."
+            f"Check that the buffer's owner is running{streams}, or pass a longer timeout."
         ) from None
     raise PathUnavailable(f"No path can make this transfer ({'; '.join(reasons)}).")
 

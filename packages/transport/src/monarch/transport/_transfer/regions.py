@@ -18,13 +18,13 @@ import os
 import socket
 import struct
 import threading
-import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from . import cuda
-from .spans import HOST, Span, forbid_resizing
+from . import anchors, cuda
+from .polling import poll
+from .spans import HOST, Span
 
 KEY_BYTES = 16
 GUARD_BYTES = KEY_BYTES + 1  # the key, then whether new transfers may start
@@ -86,12 +86,15 @@ class Exposure:
         self.streams = cuda.current_streams(span.device for span in spans)
         self.cleanups: dict[str, Callable[[], None]] = {}
         """For a path's registration of this memory, by the path's name: how to undo it."""
+        self.terms: dict[str, bytes] = {}
+        """For a path that lends the same bytes to every transfer, by the path's name."""
         self._guard = guard
         self._pins = 0
         self._dropped = False
 
 
 _lock = threading.Lock()  # guards the tables below and each exposure's pins
+_dropping = threading.RLock()  # so that a second drop cannot return before the memory is released
 _exposed: dict[bytes, Exposure] = {}
 _spare_guards: list[ctypes.Array[Any]] = []  # never freed, so a stale handle reads a real guard
 _quarantined: dict[bytes, Exposure] = {}
@@ -101,13 +104,13 @@ _lock_fd = -1
 def expose(spans: Sequence[Span]) -> Region:
     """Open `spans` to transfers, without copying them, until `drop`."""
     global _lock_fd
-    for span in spans:
-        forbid_resizing(span)
     key = os.urandom(KEY_BYTES)
     with _lock:
         if _lock_fd < 0:
             _lock_fd = os.memfd_create("monarch-region-locks", os.MFD_CLOEXEC)
         guard = _spare_guards.pop() if _spare_guards else ctypes.create_string_buffer(GUARD_BYTES)
+        for span in spans:
+            anchors.anchor(span)
         guard.raw = key + b"\1"
         exposure = _exposed[key] = Exposure(key, spans, guard)
     return Region(
@@ -132,6 +135,11 @@ def pinned(key: bytes) -> Iterator[Exposure]:
             raise dropped_error()
         exposure._pins += 1
     try:
+        if any(map(anchors.has_moved, exposure.spans)):
+            raise TransferError(
+                "The remote tensor was resized after it was exposed, so its old memory is gone. "
+                "Ask the owner for a new handle."
+            )
         cuda.wait_for(cuda.fences(exposure.streams))
         yield exposure
     finally:
@@ -146,6 +154,11 @@ def quarantine(exposure: Exposure) -> None:
 
 def try_drop(key: bytes) -> bool:
     """Refuse new transfers. Release the memory and return True, unless one is under way."""
+    with _dropping:
+        return _try_drop(key)
+
+
+def _try_drop(key: bytes) -> bool:
     with _lock:
         exposure = _exposed.get(key)
         if exposure is None:
@@ -157,24 +170,24 @@ def try_drop(key: bytes) -> bool:
             return False
         del _exposed[key]
         _spare_guards.append(exposure._guard)
-    if key not in _quarantined:
-        for cleanup in exposure.cleanups.values():
-            cleanup()
-        exposure.spans = ()  # a serving thread may still refer to the record
+        if key in _quarantined:
+            return True
+        for span in exposure.spans:
+            anchors.release(span)
+    for cleanup in exposure.cleanups.values():
+        cleanup()
+    exposure.spans = ()  # a serving thread may still refer to the record
     return True
 
 
 def drop(key: bytes, deadline: float) -> None:
     """Refuse new transfers, wait for those under way, and release the memory."""
-    pause = 1e-4
-    while not try_drop(key):  # a file lock cannot be waited for with a timeout
-        if time.monotonic() > deadline:
-            raise TimeoutError(
-                "A transfer is still using the buffer, so its memory was kept. No new transfer "
-                "can start; call drop() again to release it."
-            )
-        time.sleep(pause)
-        pause = min(pause * 2, 0.02)
+    poll(
+        functools.partial(try_drop, key),
+        deadline,
+        "A transfer is still using the buffer, so its memory was kept. No new transfer can start; "
+        "call drop() again to release it.",
+    )
 
 
 @atexit.register
@@ -185,9 +198,12 @@ def _revoke_all() -> None:
 
 
 def _forget_parent() -> None:
-    global _lock, _lock_fd
-    _lock = threading.Lock()
+    global _lock, _dropping, _lock_fd
+    _lock, _dropping = threading.Lock(), threading.RLock()
     _quarantined.update(_exposed)  # freeing a parent's GPU memory here could crash
+    for exposure in _exposed.values():
+        for span in exposure.spans:
+            anchors.release(span)
     _exposed.clear()
     if _lock_fd >= 0:
         os.close(_lock_fd)

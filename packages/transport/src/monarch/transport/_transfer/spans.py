@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 from .._arrays import is_dense, plainly
@@ -55,13 +54,17 @@ def span_of(data: Any) -> Span:
     return Span(address_of(view), view.nbytes, HOST, not view.readonly, view)
 
 
-def tensor_span(tensor: Any, any_order: bool = False) -> Span:
-    """Describe a tensor. Call it under `plainly`. `any_order` admits permuted dimensions."""
+def require_own_memory(tensor: Any) -> None:
     torch = sys.modules["torch"]
     if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         raise _unusable(f"a {type(tensor).__name__} with no memory of its own", "Use a local part.")
     if tensor.layout is not torch.strided or tensor.is_quantized or tensor.is_nested:
         raise _unusable("a sparse, quantized or nested tensor", "Send it in a message.")
+
+
+def tensor_span(tensor: Any, any_order: bool = False) -> Span:
+    """Describe a tensor. Call it under `plainly`. `any_order` admits permuted dimensions."""
+    require_own_memory(tensor)
     if not (tensor.is_contiguous() or (any_order and is_dense(tensor))):
         raise _unusable("a non-contiguous tensor", "Use tensor.contiguous().")
     if tensor.is_conj() or tensor.is_neg():
@@ -70,12 +73,15 @@ def tensor_span(tensor: Any, any_order: bool = False) -> Span:
         raise _unusable(f"a tensor on {tensor.device}", "Move it to the CPU or a CUDA device.")
     storage, nbytes = tensor.untyped_storage(), tensor.nbytes
     address = tensor.data_ptr()
-    if nbytes and not 0 < storage.data_ptr() <= address <= (
-        storage.data_ptr() + storage.nbytes() - nbytes
-    ):
+    if not lies_within(storage, address, nbytes):
         raise _unusable("a tensor whose storage has been freed", "")
     # The storage, because assigning to `tensor.data` would let it go.
     return Span(address, nbytes, tensor.get_device(), True, storage)
+
+
+def lies_within(storage: Any, address: int, nbytes: int) -> bool:
+    start: int = storage.data_ptr()
+    return not nbytes or 0 < start <= address <= start + storage.nbytes() - nbytes
 
 
 def _unusable(what: str, advice: str) -> ValueError:
@@ -83,15 +89,6 @@ def _unusable(what: str, advice: str) -> ValueError:
         "A one-sided transfer needs a tensor, array or buffer that can be viewed as 1d contiguous "
         f"bytes, but got {what}. {advice}".rstrip()
     )
-
-
-def forbid_resizing(span: Span) -> None:
-    """Make `resize_` on a CPU tensor raise, where it would have freed the memory."""
-    torch = sys.modules.get("torch")
-    if torch is not None and span.device == HOST and isinstance(span.owner, torch.UntypedStorage):
-        # Exporting to numpy is torch's only switch for this. Without numpy there is none.
-        with suppress(RuntimeError):
-            plainly(lambda: torch.empty(0, dtype=torch.uint8).set_(span.owner).numpy())
 
 
 def divide(pieces: Iterable[Piece], max_bytes: int, max_pieces: int = 0) -> Iterator[list[Piece]]:

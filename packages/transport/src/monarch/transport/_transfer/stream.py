@@ -21,7 +21,6 @@ from .regions import TransferError
 READ, WRITE, BORROW, DROP = range(4)
 REQUEST = struct.Struct("<B16sdQ")  # operation, region key, seconds allowed, payload length
 _ANSWER = struct.Struct("<BQ")  # status, payload length
-_MAX_IDLE = 4
 _LONGEST_WAIT = 86400.0
 
 
@@ -123,11 +122,12 @@ class Peer:
     """The streams to one owning process.
 
     `connect(timeout)` returns a new, authenticated socket whose other end is given to
-    `serve_transfers` in that process.
+    `serve_transfers` in that process. Up to `max_idle` streams are kept for later transfers.
     """
 
-    def __init__(self, connect: Callable[[float], socket.socket]) -> None:
+    def __init__(self, connect: Callable[[float], socket.socket], max_idle: int = 4) -> None:
         self._connect = connect
+        self._max_idle = max_idle
         self._lock = threading.Lock()  # so that `close` never shuts down a reused descriptor
         self._idle: list[Stream] = []
         self._busy: set[Stream] = set()
@@ -153,7 +153,7 @@ class Peer:
         finally:
             with self._lock:
                 self._busy.remove(stream)
-                if reusable and not self._cause and len(self._idle) < _MAX_IDLE:
+                if reusable and not self._cause and len(self._idle) < self._max_idle:
                     self._idle.append(stream)
                 else:
                     stream.sock.close()

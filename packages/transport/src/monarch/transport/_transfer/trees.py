@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 from .._arrays import plainly
-from .spans import Span, span_of, tensor_span
+from . import cuda
+from .spans import Span, require_own_memory, span_of, tensor_span
 
 Name = tuple[Any, ...]
 Layout = dict[Name, tuple[int, str, tuple[int, ...], tuple[int, ...] | None]]
 """For each leaf: its segment, dtype, shape, and strides if it is not contiguous."""
+
+Match = tuple[list[tuple[int, int, Span]], Callable[[], None] | None]
+"""The places of a `Transfer`, and anything that must be called, on any thread, once it has run."""
 
 _SCALARS = (type(None), bool, int, float, complex, str)
 _MAX_SHOWN = 5
@@ -80,73 +85,68 @@ def _describe(tree: Any) -> tuple[Layout, list[Span]]:
     return layout, spans
 
 
-class Match:
-    """Local leaves lined up with a remote layout. Raises ValueError if any differs.
+def match_tree(layout: Layout, tree: Any, *, writing: bool) -> Match:
+    """Line up local leaves with a remote layout, or raise ValueError listing what differs.
 
     A tensor whose strides differ from the remote one's goes through a temporary copy.
     """
+    match: Match = _without_modes(_match, layout, tree, writing)
+    return match
 
-    def __init__(self, layout: Layout, tree: Any, *, writing: bool) -> None:
-        self.places: list[tuple[int, int, Span]] = []
-        self._copy_back: list[tuple[Any, Any]] = []
-        _without_modes(self._match, layout, tree, writing)
 
-    def _match(self, layout: Layout, tree: Any, writing: bool) -> None:
-        tensor = _tensor_type()
-        leaves = _leaves(tree, (), {}, tensor)
-        problems = []
-        if leaves.keys() != layout.keys():
-            problems += [f"{_shown(name)} is missing here" for name in layout if name not in leaves]
-            problems += [f"{_shown(name)} is not shared" for name in leaves if name not in layout]
-        for name, leaf in leaves.items():
-            if name not in layout:
-                continue
-            segment, dtype, shape, strides = layout[name]
-            try:
-                if (ours := _signature(leaf, tensor)) != (dtype, shape):
-                    raise ValueError(
-                        f"{ours[0]}{list(ours[1])} here, but {dtype}{list(shape)} is shared"
-                    )
-                if isinstance(leaf, tensor):
-                    if (leaf.stride() != strides) if strides else not leaf.is_contiguous():
-                        leaf = self._stand_in(leaf, strides, writing)
-                    span = tensor_span(leaf, any_order=True)
-                elif strides:
+def _match(layout: Layout, tree: Any, writing: bool) -> Match:
+    tensor = _tensor_type()
+    leaves = _leaves(tree, (), {}, tensor)
+    places, stand_ins, problems = [], [], []
+    if leaves.keys() != layout.keys():
+        problems += [f"{_shown(name)} is missing here" for name in layout if name not in leaves]
+        problems += [f"{_shown(name)} is not shared" for name in leaves if name not in layout]
+    for name, leaf in leaves.items():
+        if (entry := layout.get(name)) is None:
+            continue
+        segment, dtype, shape, strides = entry
+        try:
+            if (ours := _signature(leaf, tensor)) != (dtype, shape):
+                raise ValueError(
+                    f"{ours[0]}{list(ours[1])} here, but {dtype}{list(shape)} is shared"
+                )
+            if not isinstance(leaf, tensor):
+                if strides:
                     raise ValueError("a permuted tensor is shared, so this must be a tensor too")
-                else:
-                    span = span_of(leaf)
-            except (ValueError, TypeError) as error:
-                problems.append(f"{_shown(name)}: {error}")
+                span = span_of(leaf)
+            elif leaf.stride() == strides if strides else leaf.is_contiguous():
+                span = tensor_span(leaf, any_order=True)
             else:
-                self.places.append((segment, 0, span))
-        if problems:
-            if len(problems) > _MAX_SHOWN:
-                problems[_MAX_SHOWN:] = [f"and {len(problems) - _MAX_SHOWN} more"]
-            raise ValueError(
-                "Names, shapes and dtypes must match what was shared, so nothing was copied:\n  "
-                + "\n  ".join(problems)
-            )
-
-    def _stand_in(self, leaf: Any, strides: tuple[int, ...] | None, writing: bool) -> Any:
-        leaf = leaf.detach()
-        spare = (
-            leaf.new_empty_strided(leaf.shape, strides) if strides else leaf.new_empty(leaf.shape)
-        )
-        if writing:
-            spare.copy_(leaf)
+                spare = _stand_in(leaf, strides)
+                span = tensor_span(spare, any_order=True)
+                stand_ins.append((leaf.detach(), spare))
+        except (ValueError, TypeError) as error:
+            problems.append(f"{_shown(name)}: {error}")
         else:
-            self._copy_back.append((leaf, spare))
-        return spare
+            places.append((segment, 0, span))
+    if problems:
+        if len(problems) > _MAX_SHOWN:
+            problems[_MAX_SHOWN:] = [f"and {len(problems) - _MAX_SHOWN} more"]
+        raise ValueError(
+            "Names, shapes and dtypes must match what was shared, so nothing was copied:\n  "
+            + "\n  ".join(problems)
+        )
+    if stand_ins and not writing:
+        return places, partial(plainly, _copy_back, stand_ins)
+    for leaf, spare in stand_ins:
+        spare.copy_(leaf)
+    return places, None
 
-    def finish(self) -> None:
-        """After a read, on any thread: fill the tensors that had stand-ins."""
-        if self._copy_back:
-            plainly(self._fill)
 
-    def _fill(self) -> None:
-        torch = sys.modules["torch"]
-        with torch.inference_mode():  # a leaf may be an inference tensor
-            for leaf, spare in self._copy_back:
-                leaf.copy_(spare)
-                if leaf.is_cuda:
-                    torch.cuda.current_stream(leaf.device).synchronize()
+def _stand_in(leaf: Any, strides: tuple[int, ...] | None) -> Any:
+    require_own_memory(leaf)
+    return leaf.new_empty_strided(leaf.shape, strides) if strides else leaf.new_empty(leaf.shape)
+
+
+def _copy_back(stand_ins: list[tuple[Any, Any]]) -> None:
+    torch = sys.modules["torch"]
+    with torch.inference_mode():  # a leaf may be an inference tensor
+        for leaf, spare in stand_ins:
+            leaf.copy_(spare)
+    devices = (leaf.get_device() for leaf, _ in stand_ins)
+    cuda.wait_for(cuda.fences(cuda.current_streams(devices)))
