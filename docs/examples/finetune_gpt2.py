@@ -4,6 +4,7 @@ python finetune_gpt2.py --procs 2 --steps 20 --output checkpoint.pt
 """
 
 import argparse
+import contextlib
 from pathlib import Path
 
 import torch
@@ -18,6 +19,35 @@ SENTENCES = [
     "A distributed tensor has one shard on every process of its mesh.",
     "Gradients are averaged across the mesh before each step.",
 ]
+BUCKET_BYTES = 25 << 20
+
+
+@contextlib.contextmanager
+def averaging_gradients(model: torch.nn.Module, dim: str, stream: monarch.Stream):
+    """Average each gradient along `dim` on `stream`, while one backward goes on with the rest.
+
+    Without the overlap, this is `monarch.reduce_([p.grad for p in ...], dim, "avg")` afterwards.
+    """
+    bucket = []
+
+    def send():
+        with stream.activate():
+            monarch.reduce_(bucket, dim, "avg")
+        bucket.clear()
+
+    def lend(parameter):
+        gradient, borrow = stream.borrow(parameter.grad, mutable=True)
+        scope.enter_context(borrow)  # at its end, the main stream waits for the average
+        bucket.append(gradient)
+        if sum(each.nbytes for each in bucket) >= BUCKET_BYTES:
+            send()
+
+    with contextlib.ExitStack() as scope:
+        for parameter in model.parameters():
+            if parameter.requires_grad:
+                scope.enter_context(parameter.register_post_accumulate_grad_hook(lend))
+        yield
+        send()
 
 
 def main() -> None:
@@ -53,12 +83,13 @@ def main() -> None:
         model.to(args.device).train()
         optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
         schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.1, args.steps)
+        communication = monarch.Stream("communication")
         for step in range(args.steps):
             tokens = batch(step)
             labels = tokens["input_ids"].masked_fill(tokens["attention_mask"] == 0, -100)
             loss = model(**tokens, labels=labels).loss
-            loss.backward()
-            monarch.reduce_([p.grad for p in model.parameters()], "dp", "avg")
+            with averaging_gradients(model, "dp", communication):
+                loss.backward()
             torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
             optimizer.step()
             optimizer.zero_grad()

@@ -123,6 +123,7 @@ class Rig:
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
+                start_new_session=True,  # Ctrl-C is for the test run, which then ends them.
             )
 
     def logs(self):
@@ -158,6 +159,7 @@ class Rig:
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             text=True,
+            start_new_session=True,
         )
 
     def script(self, text, cwd, check=True, **env):

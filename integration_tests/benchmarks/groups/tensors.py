@@ -1,7 +1,6 @@
 """The tensor engine's cost for each op, against eager PyTorch."""
 
 import contextlib
-import math
 import time
 
 from harness.model import Row, beats, check, micros, millis, under, within
@@ -99,15 +98,15 @@ def training_step(width):
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
     inputs, wanted = torch.randn(width, width), torch.rand(width, width)
 
-    def step(i=0):
+    def step():
         optimizer.zero_grad()
         loss = nn.functional.mse_loss(model(inputs), wanted)
         loss.backward()
         optimizer.step()
-        value = loss.item()
-        check(math.isfinite(value) and value > 0, True)
+        return loss.item()
 
-    return step
+    first = step()
+    return lambda i=0: check(0 < step() < first, True)
 
 
 @mlp.case("ours")

@@ -1,5 +1,6 @@
 """Whole training steps on 2 procs, against the same model under torchrun."""
 
+import contextlib
 import math
 import subprocess
 import sys
@@ -11,7 +12,7 @@ from harness.model import Row, check, millis, within
 EXAMPLES = str(Path(__file__).resolve().parents[3] / "docs/examples")
 
 example = Row("example_step", "The training example's step", "ms", [within("torchrun", 1.05)], 5)
-gpt2 = Row("gpt2_step", "A distilgpt2 step, tensor engine", "ms", [within("torchrun", 1.1)], 3)
+gpt2 = Row("gpt2_step", "A distilgpt2 step, tensor engine", "ms", [within("torchrun", 1.1)], 5)
 
 
 def load_example():
@@ -30,7 +31,8 @@ def distilgpt2():
     return GPT2LMHeadModel(GPT2Config(n_layer=6)), torch.randint(50257, (8, 128))
 
 
-def gpt2_step(model, tokens, after_backward=lambda: None):
+def gpt2_step(model, tokens, around_backward=contextlib.nullcontext, read=float):
+    """Return a function that takes one step and gives its loss."""
     import torch
 
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
@@ -38,12 +40,20 @@ def gpt2_step(model, tokens, after_backward=lambda: None):
     def step():
         optimizer.zero_grad()
         loss = model(input_ids=tokens, labels=tokens).loss
-        loss.backward()
-        after_backward()
+        with around_backward():
+            loss.backward()
         optimizer.step()
-        return loss.detach()
+        return read(loss.detach())
 
-    return step
+    # DDP lays out its buckets anew in its second step, which this makes the warm-up round.
+    first = step()
+
+    def learning_step():
+        loss = step()
+        check(loss < first, True)
+        return loss
+
+    return learning_step
 
 
 def checked(loss):
@@ -76,18 +86,25 @@ def _(effort):
     import monarch
     from monarch.actor import this_host
 
+    sys.path.append(EXAMPLES)
+    from finetune_gpt2 import averaging_gradients
+
     model, tokens = distilgpt2()
     procs = this_host().spawn_procs(per_host={"gpus": 2})
     model = monarch.distribute(model, procs)
     tokens = monarch.distribute(tokens, procs, split={"gpus": 0})
 
-    def average():
-        monarch.reduce_([p.grad for p in model.parameters()], "gpus", reduction="avg")
+    stream = monarch.Stream("communication")
+
+    def read(loss):
+        # A worker runs commands in order, so the loss arrives after the optimizer's step.
+        return monarch.inspect(loss).item()
 
     with procs.activate():
-        step = gpt2_step(model, tokens, average)
-        # A worker runs commands in order, so the loss arrives after the optimizer's step.
-        yield from millis(lambda i: checked(monarch.inspect(step()).item()), 1)
+        step = gpt2_step(model, tokens, lambda: averaging_gradients(model, "gpus", stream), read)
+        for sample in millis(lambda i: checked(step()), 1):
+            model.transformer.ln_f.weight.tolist()  # raises unless the ranks agree
+            yield sample
 
 
 def under_torchrun(name, count):
@@ -124,7 +141,7 @@ def torchrun_rank(name, count):
     else:
         model, tokens = distilgpt2()
         step = gpt2_step(torch.nn.parallel.DistributedDataParallel(model), tokens.chunk(2)[rank])
-    samples = millis(lambda i: checked(float(step())), int(count))
+    samples = millis(lambda i: checked(step()), int(count))
     while True:
         wanted = [rank == 0 and bool(sys.stdin.readline())]
         dist.broadcast_object_list(wanted)

@@ -5,6 +5,7 @@ import json
 import os
 import pickle
 import weakref
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -164,6 +165,41 @@ def test_a_failure_on_another_rank_names_both_places(mesh):
     for part in ("names_both_places", "picky_on_worker", "rank one gives up"):
         assert part in str(caught.value)
     assert shards(x) == [[1, 1]] * 2
+
+
+def test_tensors_inside_objects_and_closures_arrive_as_shards(mesh):
+    rank, layer = mesh.rank("gpu"), torch.nn.Linear(1, 1)
+
+    def fill(module):
+        torch.nn.init.constant_(module.bias, rank.item())
+        return module.bias + 1
+
+    assert shards(remote(fill)(layer)) == [[1], [2]]
+    assert shards(layer.bias) == [[0], [1]]
+    rank.drop()
+    with pytest.raises(TypeError, match="DROPPED"):
+        remote(fill, propagate="inspect")(layer)
+
+
+def test_cached_propagation_does_not_take_a_tensor_for_a_constant(mesh):
+    with pytest.raises(RemoteException, match="inside a SimpleNamespace"):
+        remote(lambda x: SimpleNamespace(x=x))(torch.ones(1))
+
+
+def test_a_compiled_function_fails_as_a_whole(mesh):
+    total, step = torch.zeros(()), torch.ones(())
+
+    @monarch.compile(verify=False)
+    def advance(divisor):
+        total.add_(step)
+        divisor // divisor
+        return step * 2
+
+    assert advance(step.long()).item() == 2
+    for spoiled in (advance(step.long() - 1), total):
+        with pytest.raises(RemoteException, match="ZeroDivisionError"):
+            inspect(spoiled)
+    assert inspect(step).item() == 1
 
 
 def test_endpoint_adverbs(mesh):

@@ -3,6 +3,7 @@
 import copy
 import gc
 import io
+import operator
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.testing import assert_close
+from torch.utils.data import DataLoader, TensorDataset
 
 import monarch
 from monarch import distribute, inspect, no_mesh
@@ -201,6 +203,43 @@ def test_refusals_name_their_cause(mesh):
         assert view.dropped
         with pytest.raises(TypeError, match=r"(?s)DROPPED.*is dropped at.*x\.drop\(\)"):
             view.add(1)
+
+
+OPERATORS = "add sub mul truediv floordiv mod pow and_ or_ xor lshift rshift".split()  # noqa: SIM905
+
+
+@pytest.mark.parametrize("name", [*OPERATORS, "matmul", "eq", "ne", "lt", "le", "gt", "ge"])
+def test_an_operator_computes_or_says_why_not(mesh, name):
+    apply = getattr(operator, name)
+    plain, seven = torch.tensor([2, 3]), torch.tensor(7)
+    x = distribute(plain, mesh)
+    for pair in ((x, plain), (plain, x)):
+        with pytest.raises(TypeError, match="LOCAL_TENSOR"):
+            apply(*pair)
+    if name != "matmul":
+        for other in (seven, 7):
+            assert_close(inspect(apply(other, x)), apply(other, plain), rtol=0, atol=0)
+            assert_close(inspect(apply(x, other)), apply(plain, other), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("name", OPERATORS)
+def test_a_refused_write_does_not_become_a_copy(mesh, name):
+    x = distribute(torch.ones(2, dtype=torch.float if name == "truediv" else torch.long), mesh)
+    with monarch.Stream("other").borrow(x)[1], pytest.raises(TypeError, match="MUTATING_BORROW"):
+        getattr(operator, f"i{name.rstrip('_')}")(x, 1)
+    assert x != "a foreign object"
+
+
+def test_a_data_loader_gives_plain_batches(mesh):
+    loader = DataLoader(TensorDataset(torch.arange(8)), batch_size=4, shuffle=True)
+    with mesh.activate():
+        batches = [distribute(batch, split={"dp": 0}) for (batch,) in loader]
+        assert sorted(torch.cat(batches).reduce("dp", "stack").flatten().tolist()) == [*range(8)]
+
+
+def test_a_tensor_that_is_on_the_mesh_can_be_split(mesh):
+    with mesh.activate():
+        assert inspect(distribute(torch.arange(4), split={"dp": 0}), dp=1).tolist() == [2, 3]
 
 
 def test_a_plain_parameter_cannot_take_distributed_data(mesh):

@@ -17,6 +17,7 @@ import torch
 from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
 from monarch.tensor_engine._commands import TensorSpec, resolve
+from monarch.tensor_engine._freezing import thaw
 
 if TYPE_CHECKING:
     from monarch.actor.extension import Shape
@@ -35,9 +36,10 @@ class Apply(NamedTuple):
     """A function and its pytree of arguments as they were at the call, pickled."""
 
     frozen: bytes
+    holes: int  # the operands after these many were inside objects or closures
 
     def __call__(self, *operands: Any) -> Any:
-        function, arguments = pickle.loads(self.frozen)
+        function, arguments = thaw(self.frozen, operands[self.holes :])
         args, kwargs = tree_map_only(Hole, lambda hole: operands[hole.at], arguments)
         return resolve(function)(*args, **kwargs)
 

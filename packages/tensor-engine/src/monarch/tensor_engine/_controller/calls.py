@@ -8,7 +8,6 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-import cloudpickle
 import torch
 
 from monarch.tensor_engine._commands import Fetch, Op, Output, OwnRank, Run, Slot
@@ -18,6 +17,7 @@ from monarch.tensor_engine._controller.future import Future
 from monarch.tensor_engine._controller.handles import Handle, Place
 from monarch.tensor_engine._controller.references import Reference
 from monarch.tensor_engine._controller.tensor import Tensor, wrap
+from monarch.tensor_engine._freezing import freeze
 from monarch.tensor_engine._kernels import READERS, Apply, Hole, spec_of
 from monarch.tensor_engine._sites import stack_site
 
@@ -57,7 +57,8 @@ def fingerprint(value: Any) -> object:
     if callable(value) and isinstance(value, Hashable) and not isinstance(value, torch.nn.Module):
         return kind, value
     with torch_private.local_torch():
-        return kind, cloudpickle.dumps(value)
+        frozen, inside = freeze(value, is_operand)
+    return kind, frozen, tuple(map(_ref, inside))
 
 
 def aliasing(handles: Sequence[Handle]) -> list[int]:
@@ -68,6 +69,14 @@ def aliasing(handles: Sequence[Handle]) -> list[int]:
 
 def is_operand(leaf: Any) -> bool:
     return type(leaf) is Tensor or (isinstance(leaf, Reference) and leaf.ref is not None)
+
+
+def _handle(operand: Any) -> Handle | None:
+    return operand._handle if type(operand) is Tensor else None
+
+
+def _ref(operand: Any) -> int:
+    return int((_handle(operand) or operand).ref)
 
 
 class Call:
@@ -86,7 +95,7 @@ class Call:
         self.name = name
         self._leaves, self._structure = torch_private.tree_flatten((tuple(args), dict(kwargs)))
         self.operands: list[Any] = [leaf for leaf in self._leaves if is_operand(leaf)]
-        self._handles = [each._handle if type(each) is Tensor else None for each in self.operands]
+        self._handles = list(map(_handle, self.operands))
         self._place = place or self._choose_place(mesh)
         self.mesh, self.stream, self.engine = (
             self._place.mesh,
@@ -94,7 +103,8 @@ class Call:
             self._place.engine,
         )
         self.engine.require_open()
-        checks.admit(name, self._place, self._handles, (), self._problems(allow_local))
+        problems = self._unreachable(self.operands) + ([] if allow_local else self._plain())
+        checks.admit(name, self._place, self._handles, (), problems)
 
     def _choose_place(self, mesh: DeviceMesh | None) -> Place:
         first = next((handle for handle in self._handles if handle is not None), None)
@@ -114,19 +124,20 @@ class Call:
         assert mesh is not None
         return mesh._place(state.local.context.stream)
 
-    def _problems(self, allow_local: bool) -> list[tuple[int, str]]:
+    def _unreachable(self, operands: Sequence[Any]) -> list[tuple[int, str]]:
         problems = []
-        for at, each in enumerate(self.operands):
+        for at, each in enumerate(operands):
             if isinstance(each, Reference):
                 if each.dropped:
                     problems.append((at, f"DROPPED: this {type(each).__name__} is dropped."))
                 elif not each.mesh._contains(self.mesh):
                     problems.append((at, f"WRONG_MESH: it exists only on {each.mesh!r}."))
-        if not allow_local:
-            tensors = [leaf for leaf in self._leaves if isinstance(leaf, torch.Tensor)]
-            plain = [at for at, t in enumerate(tensors) if type(t) is not Tensor and t.dim()]
-            problems += [(at, checks.LOCAL_TENSOR) for at in plain]
         return problems
+
+    def _plain(self) -> list[tuple[int, str]]:
+        tensors = [leaf for leaf in self._leaves if isinstance(leaf, torch.Tensor)]
+        plain = [at for at, t in enumerate(tensors) if type(t) is not Tensor and t.dim()]
+        return [(at, checks.LOCAL_TENSOR) for at in plain]
 
     def key(self) -> Hashable:
         def part(leaf: Any) -> object:
@@ -197,7 +208,8 @@ class Call:
                     leaves[at] = leaf._unbound()
         return Outcome(tuple(leaves), structure, tuple(outputs), mutates)
 
-    def _freeze(self, function: Function) -> Any:
+    def _freeze(self, function: Function) -> tuple[Apply, list[Any]]:
+        """Also return the operands that were inside a closure or an object that is no pytree."""
         count = len(self.operands)
         holes = map(Hole, range(count))
         leaves = [
@@ -206,17 +218,24 @@ class Call:
         ]
         arguments = torch_private.tree_unflatten(leaves, self._structure)
         with torch_private.local_torch():
-            return Apply(cloudpickle.dumps((function, arguments)))
+            frozen, inside = freeze((function, arguments), is_operand)
+        if inside:
+            problems = self._unreachable(inside)
+            checks.admit(self.name, self._place, list(map(_handle, inside)), (), problems)
+        return Apply(frozen, count + 1), inside
 
-    def _op(self, function: Function, outcome: Outcome) -> tuple[Op, tuple[int, ...]]:
+    def _op(self, function: Function, outcome: Outcome) -> tuple[Op, list[Any]]:
         if outcome.mutates:
             checks.admit(self.name, self._place, self._handles, outcome.mutates)
             written = [self.operands[at] for at in outcome.mutates]
             torch.autograd.graph.increment_version([t for t in written if type(t) is Tensor])
-        args: tuple[Any, ...] = tuple(map(Slot, range(len(self.operands))))
+        operands, handles = self.operands, self._handles
+        args: tuple[Any, ...] = tuple(map(Slot, range(len(operands))))
         if function not in READERS:
-            function, args = self._freeze(function), (*args, OwnRank())
-            for handle in self._handles:
+            function, inside = self._freeze(function)
+            operands, handles = operands + inside, [*handles, *map(_handle, inside)]
+            args = (*args, OwnRank(), *map(Slot, range(len(args), len(operands))))
+            for handle in handles:
                 if handle is not None and handle.storage is not None:
                     handle.storage.forget_value()  # it may write without having said so
         op = Op(
@@ -226,14 +245,13 @@ class Call:
             {},
             self.mesh._shape,
             self.stream,
-            tuple((at, h.spec if h else None) for at, h in enumerate(self._handles)),
+            tuple((at, h.spec if h else None) for at, h in enumerate(handles)),
             outcome.outputs,
             outcome.mutates,
             bool(outcome.outputs) and outcome.structure.is_leaf(),
             torch.get_default_dtype(),
         )
-        pairs = zip(self._handles, self.operands, strict=True)
-        return op, tuple((handle or each).ref for handle, each in pairs)
+        return op, operands
 
     def run(self, function: Function, outcome: Outcome) -> Any:
         """Start `function` on every process, and return its result as `outcome` describes it."""
@@ -261,18 +279,18 @@ class Call:
             leaves[output.leaf] = wrap(made[at])
         records = context.batch is not None and context.batch.records
         self.engine.emit(
-            Run(op, stack_site(), out, operands),
+            Run(op, stack_site(), out, tuple(map(_ref, operands))),
             (self.name, self.key(), op.outputs) if records else None,
-            [handle for handle in self._handles if handle is not None],
+            [each._handle for each in operands if type(each) is Tensor],
             [handle for at in op.mutates if (handle := self._handles[at]) is not None],
             list(made.values()),
-            [each for each in self.operands if type(each) is not Tensor],
+            [each for each in operands if type(each) is not Tensor],
         )
         return torch_private.tree_unflatten(leaves, outcome.structure)
 
     def _fetch(self, function: Function, outcome: Outcome, rank: int | None) -> Future[list[Any]]:
         op, operands = self._op(function, outcome._replace(outputs=()))
-        future = self.engine.fetch(Fetch(op, stack_site(), operands, rank))
+        future = self.engine.fetch(Fetch(op, stack_site(), tuple(map(_ref, operands)), rank))
         if future is None:
             return Future.of([None] * (len(self.mesh) if rank is None else 1))
         return Future(future)

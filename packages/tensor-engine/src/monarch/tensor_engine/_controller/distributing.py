@@ -16,6 +16,7 @@ import torch
 from monarch.tensor_engine import _kernels
 from monarch.tensor_engine._commands import Op, Output, OwnRank, Run, TensorSpec, Value
 from monarch.tensor_engine._controller import issue, state, torch_private
+from monarch.tensor_engine._controller.calls import Call, one
 from monarch.tensor_engine._controller.engine import new_refs
 from monarch.tensor_engine._controller.handles import Handle, Place
 from monarch.tensor_engine._controller.mesh import as_device_mesh
@@ -41,6 +42,23 @@ def _shard_shape(tensor: torch.Tensor, place: Place, split: Mapping[str, int]) -
     return shape
 
 
+def _shard_spec(
+    tensor: torch.Tensor, place: Place, split: Mapping[str, int], device: str
+) -> TensorSpec:
+    shape = _shard_shape(tensor, place, split)
+    with torch_private.local_torch():
+        like = torch.empty(shape, device="meta")
+    return TensorSpec(tuple(shape), like.stride(), 0, tensor.dtype, device)
+
+
+def _own_part(tensor: Tensor, place: Place, split: Mapping[str, int]) -> Tensor:
+    """Split a tensor that is on the mesh already, such as a batch made under `activate()`."""
+    spec = _shard_spec(tensor, place, split, tensor.device.type)
+    call = Call("distribute", (tensor, place.mesh._shape, dict(split), OwnRank()), {})
+    part: Tensor = call.run(_kernels.shard, one(Output(0, spec)))
+    return part
+
+
 def upload(tensor: torch.Tensor, place: Place, split: Mapping[str, int] | None = None) -> Tensor:
     """Copy a plain tensor to `place`, whole or in equal parts."""
     engine = place.engine
@@ -55,9 +73,7 @@ def upload(tensor: torch.Tensor, place: Place, split: Mapping[str, int] | None =
     known = not (split or tensor.is_meta) and tensor.numel() <= issue.CONSTANT_ELEMENTS
     value = issue.snapshot(tensor) if computes or known else None
     if split or value is None:
-        with torch_private.local_torch():
-            like = torch.empty(_shard_shape(tensor, place, split or {}), device="meta")
-        spec = TensorSpec(tuple(like.shape), like.stride(), 0, tensor.dtype, device)
+        spec = _shard_spec(tensor, place, split or {}, device)
     else:
         spec = _kernels.spec_of(value, device)
     shape = place.mesh._shape
@@ -95,16 +111,19 @@ class _Copier:
         self._copies: dict[int, tuple[torch.Tensor, Tensor]] = {}
 
     def _is_here(self, tensor: torch.Tensor) -> bool:
-        if type(tensor) is Tensor and (tensor.mesh is not self._place.mesh or self._split):
+        if type(tensor) is Tensor and tensor.mesh is not self._place.mesh:
             raise TypeError(
                 f"This tensor is already distributed, on {tensor.mesh!r}. Move it with to_mesh()."
             )
-        return type(tensor) is Tensor
+        return type(tensor) is Tensor and not self._split
 
     def _copy(self, tensor: torch.Tensor) -> Tensor:
-        made = upload(tensor, self._place, self._split)
+        if type(tensor) is Tensor:
+            made = _own_part(tensor, self._place, self._split or {})
+        else:
+            made = upload(tensor, self._place, self._split)
         if isinstance(tensor, torch.nn.Parameter):
-            vars(made).update(vars(tensor), _is_param=True)
+            vars(made).update(vars(tensor), _is_param=True, _handle=made._handle)
         made.requires_grad_(tensor.requires_grad)
         return made
 

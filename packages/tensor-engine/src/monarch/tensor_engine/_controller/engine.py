@@ -38,6 +38,13 @@ live: weakref.WeakSet[Engine] = weakref.WeakSet()
 labels: list[str] = []
 
 
+class _Thread(threading.local):
+    sending = False  # inside a backend, with its engine's lock
+
+
+_thread = _Thread()
+
+
 def new_refs(count: int = 1) -> int:
     """Reserve consecutive refs, in one step that no other thread can split. Return the first."""
     count = max(count, 1)
@@ -78,7 +85,6 @@ class Engine:
         self.limit = 0 if self._computes else self._size
         self._cuda: bool | None = None
         self._lock = threading.RLock()
-        self._sending = False
         self._wait = 1  # periods that the next partial batch may gather for
         self._waited = 0
         self._wake = threading.Event()
@@ -168,8 +174,9 @@ class Engine:
         return batch
 
     def _hand_over(self, method: Callable[..., T], *args: Any) -> T:
-        self._sending, self._waited = True, 0
+        self._waited = 0
         try:
+            _thread.sending = True
             with torch_private.local_torch():
                 return method(self._take(), *args)
         except Exception as error:
@@ -177,13 +184,16 @@ class Engine:
             self._lost, self.limit = error, 0
             raise
         finally:
-            self._sending = False
+            _thread.sending = False
 
     def flush(self) -> None:
         """Send what is queued."""
+        # A backend's own actor messages come back here, through `before_send`, for every engine.
+        # Two engines that each waited for the other's lock would never go on.
+        if _thread.sending:
+            return
         with self._lock:
-            # A backend's own actor messages come back here, through `before_send`.
-            if self.queue and not self._sending and not self.closed:
+            if self.queue and not self.closed:
                 self.require_open()
                 self._hand_over(self.backend.submit)
 

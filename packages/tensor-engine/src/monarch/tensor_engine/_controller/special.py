@@ -195,6 +195,14 @@ def _fast_path(original: Callable[[], bool]) -> bool:
     return original() and state.active_mesh() is None
 
 
+def _load_data(original: Callable[..., Any], loader: Any) -> Any:
+    """A DataLoader shuffles, collates and forks on the controller, and gives plain batches."""
+    if state.active_mesh() is None:
+        return original(loader)
+    with state.no_mesh.activate():
+        return original(loader)
+
+
 @functools.cache
 def install() -> None:
     torch_private.allow_foreach(Tensor)
@@ -204,5 +212,6 @@ def install() -> None:
     torch_private.around_backward(_backward)
     torch_private.replace("get_fastpath_enabled", (torch.backends.mha,), _fast_path)
     torch_private.around_seeding(_seed)
+    torch_private.around_data_loading(_load_data)
     torch_private.replace("get_rng_state", (torch, torch.random), _get_rng_state)
     torch_private.replace("set_rng_state", (torch, torch.random), _set_rng_state)

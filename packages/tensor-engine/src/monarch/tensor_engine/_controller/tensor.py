@@ -14,6 +14,7 @@ import torch
 
 from monarch.tensor_engine._controller import torch_private
 from monarch.tensor_engine._controller.handles import CUDA_STAND_IN, Handle
+from monarch.tensor_engine._controller.operators import explain_refusals
 from monarch.tensor_engine._sites import stack_site
 
 if TYPE_CHECKING:
@@ -238,6 +239,9 @@ class Tensor(torch.Tensor):
         if self.grad is not None:
             copy.grad = deepcopy(self.grad, memo)
         return copy
+
+
+explain_refusals(Tensor)
 
 
 def wrap(handle: Handle) -> Tensor:

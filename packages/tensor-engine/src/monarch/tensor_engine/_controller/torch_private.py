@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch._subclasses import fake_tensor
 from torch.utils import _python_dispatch, _pytree
+from torch.utils.data import dataloader
 
 _C: Any = torch._C
 _Key = _C.DispatchKey
@@ -235,6 +236,11 @@ def around_backward(function: Callable[..., Any]) -> None:
 def around_seeding(function: Callable[..., Any]) -> None:
     # `manual_seed` and `seed` both call this, however they were imported.
     replace("_seed_custom_device", (torch.random,), function)
+
+
+def around_data_loading(function: Callable[..., Any]) -> None:
+    replace("__iter__", (dataloader.DataLoader,), function)
+    replace("__next__", (dataloader._BaseDataLoaderIter,), function)
 
 
 def allow_foreach(cls: type) -> None:

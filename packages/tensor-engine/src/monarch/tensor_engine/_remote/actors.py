@@ -26,19 +26,13 @@ from monarch.transport import add_reducer
 _local = threading.local()
 
 
-def _receivers_of(actors: Any) -> tuple[str, bool]:
-    """Return the name of an actor mesh, and whether the message is the one that spawns it."""
-    return actors._group.name, actors._owned is None and actors._procs is not None
-
-
 class _Lending:
     """The distributed arguments of one message to `receivers`."""
 
     def __init__(self, receivers: Any, rref: bool = False) -> None:
         self.procs = extension.procs_of(receivers)
-        name, spawning = _receivers_of(receivers)
-        kind = "rref" if rref else "spawn" if spawning else "call"
-        self.terms = handover.Terms(os.urandom(12), name, kind)
+        kind = "rref" if rref else "spawn" if extension.is_spawning(receivers) else "call"
+        self.terms = handover.Terms(os.urandom(12), extension.name_of(receivers), kind)
         self.operands: list[Any] = []
         self._positions: dict[int, int] = {}
 

@@ -17,6 +17,7 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only
 from monarch.tensor_engine._commands import Output
 from monarch.tensor_engine._controller.calls import Call, Outcome, one
 from monarch.tensor_engine._controller.mesh import DeviceMesh, RemoteProcessGroup
+from monarch.tensor_engine._freezing import freeze
 from monarch.tensor_engine._kernels import spec_of
 from monarch.tensor_engine._remote.functions import aligned, aligned_leaves, skeleton
 from monarch.tensor_engine._remote.opaque import OpaqueRef
@@ -65,6 +66,12 @@ def _observe(
             leaves[at] = OpaqueRef()
         elif isinstance(leaf, SingleControllerProcessGroupWrapper):
             raise TypeError("A remote function can return a process group only in an OpaqueRef.")
+        elif freeze(leaf, torch.is_tensor)[1]:
+            # As a constant, it would hold the first rank's first values for ever.
+            raise TypeError(
+                f"The function returned tensors inside a {type(leaf).__name__}, which is not a "
+                "pytree. Return them in a tuple, list or dict, or wrap the object in an OpaqueRef."
+            )
     return OpaqueRef((result, Outcome(tuple(leaves), structure, tuple(outputs), mutates)))
 
 

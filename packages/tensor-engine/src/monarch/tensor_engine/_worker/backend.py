@@ -101,13 +101,13 @@ class ProcBackend(Hub):
             extension.acknowledge(self.procs)
         return error
 
-    def _send(self, batch: Packed) -> None:
+    def _send(self, batch: Packed, start: int | None) -> None:
         if not self._lost:
-            self._workers.run_commands.broadcast(batch)
+            self._workers.run_commands.broadcast(batch, start)
             return
         for rank, worker in enumerate(self._each):
             if rank not in self._lost:
-                worker.run_commands.broadcast(batch)
+                worker.run_commands.broadcast(batch, start)
 
     def _notify(self, ranks: tuple[int, ...], notice: Notice) -> None:
         if len(ranks) > max(_DIRECT_NOTICES, len(self.shape) // 2) and not self._lost:

@@ -74,11 +74,14 @@ class Hub(abc.ABC):
         self._milestones: dict[int, set[int]] = {}
         self._lead: deque[int] = deque()
         self._commands = self._bytes = 0
+        # Commands stay here until their send returns, so that a KeyboardInterrupt loses none.
+        self._unsent: list[Command] = []
+        self._sent = 0
         self._closed = False
 
     @abc.abstractmethod
-    def _send(self, batch: Packed) -> None:
-        """Deliver a batch to every rank that is not lost."""
+    def _send(self, batch: Packed, start: int | None) -> None:
+        """Deliver these arguments of `Worker.submit` to every rank that is not lost."""
 
     @abc.abstractmethod
     def _notify(self, ranks: tuple[int, ...], notice: Notice) -> None:
@@ -96,19 +99,22 @@ class Hub(abc.ABC):
             return self._cuda
 
     def submit(self, batch: list[Command]) -> None:
+        self._unsent += batch
         self._require_a_rank()
         self._commands += len(batch)
-        if self._commands < _MILESTONE_COMMANDS and self._bytes < _MILESTONE_BYTES:
-            self._post(batch)
-        else:
+        if self._commands >= _MILESTONE_COMMANDS or self._bytes >= _MILESTONE_BYTES:
             self._commands = self._bytes = 0
-            self._lead.append(self._post_milestone(batch))
+            milestone = self._new_milestone()
+            self._unsent.append(milestone)
+            self._lead.append(milestone.id)
+        self._post()
         while len(self._lead) > LEAD:
             if not self._await(self._lead[0], _STALL_SECONDS):
                 break
             self._lead.popleft()
 
     def fetch(self, batch: list[Command], fetch: Fetch) -> Future[list[Any]]:
+        self._unsent += batch
         self._require_a_rank()
         members = list(fetch.op.mesh.ranks())
         question = _Question(
@@ -121,20 +127,25 @@ class Hub(abc.ABC):
             dead = [rank for rank in self._lost if layout.contains(fetch.op.mesh, rank)]
             if dead:
                 question.key = loss_key(dead[0])
-        self._post([*batch, Ask(number, fetch)])
+        self._unsent.append(Ask(number, fetch))
+        self._post()
         if dead:
             self._settle(number)
         return question.future
 
     def drain(self) -> None:
-        """Wait until every rank has run what was submitted, or is lost."""
+        """Wait until every rank has run what was submitted, or is lost. From any thread."""
         if not self._closed and len(self._lost) < len(self.shape):
-            self._await(self._post_milestone([]), None)
+            milestone = self._new_milestone()
+            self._send(Packed.of([milestone]), None)
+            self._await(milestone.id, None)
 
     def close(self) -> None:
         if self._closed:
             return
         try:
+            if self._unsent and len(self._lost) < len(self.shape):
+                self._post()
             self.drain()
         finally:
             self._closed = True
@@ -149,24 +160,24 @@ class Hub(abc.ABC):
         if unseen:
             raise self._error(min(unseen))
 
-    def _post(self, batch: list[Command]) -> None:
+    def _post(self) -> None:
         try:
-            packed = Packed.of(batch)
+            packed = Packed.of(self._unsent)
         except Exception as error:
             # Later commands refer to these, so no rank could follow the stream any more.
             for rank in range(len(self.shape)):
                 self.on_loss(rank, f"A batch of commands could not be serialised: {error!r}")
             raise self._error(loss_key(0)) from error
         self._bytes += packed.nbytes
-        self._send(packed)
+        self._send(packed, self._sent)
+        self._sent, self._unsent = self._sent + len(self._unsent), []
 
-    def _post_milestone(self, batch: list[Command]) -> int:
+    def _new_milestone(self) -> Milestone:
         number = next(self._ids)
         with self._changed:
             if behind := set(range(len(self.shape))).difference(self._lost):
                 self._milestones[number] = behind
-        self._post([*batch, Milestone(number)])
-        return number
+        return Milestone(number)
 
     def _await(self, milestone: int, timeout: float | None) -> bool:
         with self._changed:

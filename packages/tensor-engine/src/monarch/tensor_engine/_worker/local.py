@@ -31,10 +31,10 @@ class InProcessBackend(Hub):
             event = event._replace(value=event.value.copy())
         self.on_event(event)
 
-    def _send(self, batch: Packed) -> None:
+    def _send(self, batch: Packed, start: int | None) -> None:
         for rank, worker in enumerate(self._workers):
             if rank not in self._lost:
-                worker.submit(batch.copy())
+                worker.submit(batch.copy(), start)
 
     def _notify(self, ranks: tuple[int, ...], notice: Notice) -> None:
         for rank in ranks:

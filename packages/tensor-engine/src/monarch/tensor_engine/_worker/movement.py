@@ -80,6 +80,8 @@ def reduce(stream: Stream, command: Reduce) -> None:
                 [inputs[at] for at in sound],
                 None if command.fresh else [env[command.outputs[at]] for at in sound],
             )
+            if results[0].is_cuda:
+                channel.confirm()
             if command.fresh:
                 for at, result in zip(sound, results, strict=True):
                     env[command.outputs[at]] = kernels.relayout(result, command.output_specs[at])
@@ -103,6 +105,7 @@ class _Leg:
         self._stream, self._site = stream, command.site
         self._channel: Channel = stream.shared.network.channel(purpose, self.ranks)
         self._sending = sender == stream.rank
+        self._cuda = command.spec.device == "cuda"
         self._pending: Any = None
 
     def attempt(self, phase: Callable[..., None], *args: Any) -> None:
@@ -125,6 +128,8 @@ class _Leg:
     def finish(self) -> None:
         if self._pending is not None:
             self._pending.wait()
+            if self._cuda:
+                self._channel.confirm()
 
 
 class Shipment:

@@ -100,6 +100,17 @@ class Link:
             self.group._register_backend(torch.device("cuda"), kinds.GLOO, self._gloo)
         self.group._set_group_name(name)
 
+    def synchronize(self) -> bool:
+        """Wait for the NCCL operations that this stream has waited for. False without NCCL."""
+        if self._nccl is None:
+            return False
+        torch.cuda.current_stream().synchronize()
+        if (error := self._nccl.get_error().name) == "TIMEOUT":
+            raise TimeoutError(f"Ranks {self.ranks} did not all finish an NCCL operation in time.")
+        if error != "SUCCESS":
+            raise RuntimeError(f"The NCCL communicator was aborted with {error}.")
+        return True
+
     def abort(self) -> None:
         """Fail this rank's pending and later operations."""
         # gloo has no abort, but a receive that times out closes all of its connections. One
@@ -166,6 +177,15 @@ class Channel:
     def group(self) -> Any:
         """Return the data communicator. The first call waits for every rank to make it too."""
         return self._network.link(self._data_name, self.ranks, self._network.cuda).group
+
+    def confirm(self) -> None:
+        """Raise unless the operations so far gave true results.
+
+        Waiting for NCCL only orders CUDA streams, and an aborted operation leaves garbage.
+        """
+        link = self._network.link(self._data_name, self.ranks, True) if self._network.cuda else None
+        if link is not None and link.synchronize() and self.cause != CLEAN:
+            raise Poisoned(self.cause)
 
     def fail(self, key: int) -> None:
         """Free the peers that wait for this rank, which gave up because of the failure `key`."""

@@ -85,8 +85,8 @@ class TensorWorker(Actor):
         )
 
     @endpoint
-    def run_commands(self, batch: Packed) -> None:
-        self._worker.submit(batch, tracing.step_recorder())
+    def run_commands(self, batch: Packed, start: int | None) -> None:
+        self._worker.submit(batch, start, tracing.step_recorder())
 
     @endpoint(instrument=False)
     def notice(self, ranks: tuple[int, ...] | None, notice: Notice) -> None:

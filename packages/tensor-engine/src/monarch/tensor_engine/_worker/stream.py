@@ -151,7 +151,8 @@ class Stream:
 
     def define(self, op_id: int, op: Op) -> None:
         def first_run(command: tuple[Any, ...]) -> None:
-            exact = self._call(op, command[2], command[3:])
+            inputs = self._operands(op, command[3:])
+            exact = self._keep(op, command[2], self._invoke(op, command[3:]), inputs)
             plain = all(spec is not None for _, spec in op.inputs)
             # A kernel that kept its promise once keeps it: the op fixes all of its metadata.
             trusted = isinstance(op.function, str) and op.default_dtype is self.shared.default_dtype
@@ -206,9 +207,9 @@ class Stream:
                 if spec is not None and self.env[operands[at]].requires_grad:
                     self.env[operands[at]] = self.env[operands[at]].detach()
 
-    def _call(self, op: Op, out: int, operands: Sequence[Any]) -> bool:
-        inputs = self._operands(op, operands)
-        values, exact = kernels.conform(op, self._invoke(op, operands), inputs)
+    def _keep(self, op: Op, out: int, result: Any, inputs: dict[int, Any]) -> bool:
+        """Give the result its refs. Return whether it was just what the op promised."""
+        values, exact = kernels.conform(op, result, inputs)
         for ref, value in enumerate(values, out):
             cell = self.env.get(ref)
             if type(cell) is Cell:
@@ -243,14 +244,18 @@ class Stream:
                         waiting.remove(channel)
             if key != CLEAN:
                 raise Poisoned(key)
+            inputs = self._operands(op, operands)
             if channels:
                 groups.join_world(self.shared.network, self.rank, self.shared.placement.world_size)
             for channel in channels:
                 channel.group()
+            result = self._invoke(op, operands)
+            for channel in channels:
+                channel.confirm()
             if deliver is None:
-                self._call(op, out, operands)
+                self._keep(op, out, result, inputs)
             else:
-                deliver(self._invoke(op, operands))
+                deliver(result)
         except BaseException as error:  # sys.exit() in a remote function is a failure too
             key = self.blame(error, site, op.name, waiting)
             self._poison(op, out, operands, key)

@@ -92,7 +92,7 @@ class Worker:
         # An object made or called with a group may keep it, so its later calls count as uses.
         self._kept_groups: dict[int, tuple[_GroupUse, ...]] = {}
         self._streams = {MAIN.id: Stream(self._shared, MAIN, {})}
-        self._position = 0
+        self._received = self._position = 0
         self._ready: list[Any] = []
         self._record: Recorder | None = None
         self._preparers: dict[type, Callable[[Any], Step | None]] = {
@@ -113,10 +113,17 @@ class Worker:
         }
         emit(Ready(self._rank, cuda is not None))
 
-    def submit(self, batch: Packed, record: Recorder | None = None) -> None:
+    def submit(self, batch: Packed, start: int | None, record: Recorder | None = None) -> None:
+        """`start` counts the commands before these, for a batch that may repeat some."""
         self._record = record
         try:
-            self._prepare(batch.unpack())
+            received = batch.unpack()
+            if start is not None:
+                if start > self._received:
+                    raise RuntimeError(f"Commands {self._received} to {start} never arrived.")
+                del received[: self._received - start]
+                self._received += len(received)
+            self._prepare(received)
             self._dispatch()
         except Exception:
             self._emit(Crashed(self._rank, traceback.format_exc()))
