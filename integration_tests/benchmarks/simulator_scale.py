@@ -1,7 +1,8 @@
 """What it costs to simulate a training step of an 8B model, on 64 GPUs and on 16,384.
 
-Each size runs in a fresh process. The time covers building the model, one step with tensor,
-pipeline and data parallelism, and the report; it leaves out importing torch.
+Each size runs in a fresh process, and both at once, so it needs two idle cores. The time covers
+building the model, one step with tensor, pipeline and data parallelism, and the report; it leaves
+out importing torch.
 """
 
 import argparse
@@ -11,6 +12,7 @@ import runpy
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 EXAMPLE = Path(__file__).resolve().parents[2] / "docs" / "examples" / "compare_layouts.py"
@@ -46,7 +48,8 @@ def main():
     if args.gpus:
         print(json.dumps(simulate(args.gpus)))
         return
-    runs = {gpus: in_fresh_process(gpus) for gpus in (SMALL, LARGE)}
+    with ThreadPoolExecutor() as pool:
+        runs = dict(zip((SMALL, LARGE), pool.map(in_fresh_process, (SMALL, LARGE)), strict=True))
     print("| Simulated GPUs | Time to simulate | Peak RSS | Groups of ranks | Predicted time |")
     print("| ---: | ---: | ---: | ---: | ---: |")
     for gpus, run in runs.items():

@@ -153,6 +153,15 @@ def test_mocked_cuda_gives_shapes_through_forward_and_backward():
         assert (torch.ones(2) + 1).tolist() == [2, 2]
 
 
+def test_a_mocked_program_may_read_values():
+    with mock_cuda_guard():
+        x = torch.ones(4, 4, device=0)
+        assert f"{x.sum():.1f}" == "0.0"
+        assert torch.equal(x, x.to(0))
+        chosen = x[x > 0]
+        assert (chosen.dim(), chosen.get_device(), x.nonzero().size(1)) == (1, 0, 2)
+
+
 @pytest.mark.skipif(torch.cuda.is_available(), reason="tells by the absence of a GPU")
 def test_the_mock_nests_and_covers_one_thread():
     def works():

@@ -79,7 +79,9 @@ class DebugClient(_Front):
         """Print and return (rank, coords, hostname, actor, function, line) of each paused rank."""
         sessions = hub.paused().values()
         print(table(sessions), flush=True)
-        return [(s.rank, s.coords, s.hostname, s.actor_name, s.function, s.lineno) for s in sessions]
+        return [
+            (s.rank, s.coords, s.hostname, s.actor_name, s.function, s.lineno) for s in sessions
+        ]
 
 
 class DebugController(_Front):

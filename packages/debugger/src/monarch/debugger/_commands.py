@@ -88,20 +88,20 @@ class Stacks:
         )
 
     def run(self, args: argparse.Namespace) -> int:
-        from monarch.debugger import _dump, _stacks
+        from monarch.debugger import _dump, _frames, _stacks
 
         controller = _choose(args.pid)
         near, far = _stacks.split(controller.procs(timeout=args.timeout))
         dumps = _dump.dump_all([proc.pid for proc in near], args.all, args.timeout)
         stuck = "the controller does not answer"
         try:
-            own = controller.run(_stacks.own_stacks, args.all, timeout=args.timeout)
+            threads = controller.run(_frames.own_stacks, timeout=args.timeout)
         except TimeoutError:
             threads = _dump.by_py_spy(controller.pid, args.timeout)
-            own = _dump.tidy(threads, args.all) if threads else f"{stuck}; py-spy could read it"
             dumps += [f"{stuck}, and other hosts are reached through it"] * len(far)
         else:
             dumps += controller.run(_stacks.dump_far, far, args.all, args.timeout)
+        own = _frames.tidy(threads, args.all) if threads else f"{stuck}; py-spy could read it"
         groups = _stacks.group(near + far, dumps)
         groups.append(_stacks.make_group("controller", [], [controller.pid], [os.uname()[1]], own))
         if args.json:

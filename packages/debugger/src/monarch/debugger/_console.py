@@ -106,7 +106,7 @@ class Console:
     def attach(self, id: str, info: DebugSessionInfo, *, to_end_of_call: bool = True) -> None:
         """Relay one rank's pdb until `detach`, or until it has nothing more to ask."""
         name = f"{info.actor_name} rank {info.rank}"
-        _say(f"Attached to {name} on {info.hostname}. `detach` leaves it paused.")
+        _say(f"Attached to {name} on {info.hostname}, in {info.function}, line {info.lineno}.")
         wait_in: list[State] = ["busy", "running"] if to_end_of_call else ["busy"]
         try:
             while True:

@@ -75,7 +75,9 @@ def parse_selection(text: str) -> Selection:
     for part in re.split(r",(?![^()]*\))", text):
         dim, _, value = map(str.strip, part.partition("="))
         if not dim.isidentifier() or dim in dims:
-            raise ParseError(f"expected a new DIM=INDEX, got {part.strip()!r}; write lists as (2,5)")
+            raise ParseError(
+                f"expected a new DIM=INDEX, got {part.strip()!r}; write lists as (2,5)"
+            )
         dims[dim] = _indices(value[1:-1] if value[:1] + value[-1:] == "()" else value)
     return Selection(dims=dims)
 

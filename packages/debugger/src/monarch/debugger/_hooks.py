@@ -14,11 +14,13 @@ import fcntl
 import os
 import signal
 import sys
+from contextlib import suppress
 from importlib.machinery import ModuleSpec, PathFinder
-from types import ModuleType
+from types import FrameType, ModuleType
 from typing import Any
 
-STACK_SIGNAL = signal.SIGRTMIN + 5
+ASK_SIGNAL = signal.SIGRTMIN + 4
+FORCE_SIGNAL = signal.SIGRTMIN + 5
 STACK_FILE = "monarch-stacks:"
 
 _installed = False
@@ -27,7 +29,7 @@ _installed = False
 def prepare_proc() -> None:
     """The `monarch.proc_hooks` entry."""
     relay_breakpoints(in_proc=True)
-    _answer_stack_signal()
+    _answer_stack_signals()
 
 
 def relay_breakpoints(*, in_proc: bool) -> None:
@@ -88,12 +90,23 @@ def _on_failure(error: BaseException) -> None:
         _pdb.post_mortem(error, always)
 
 
-def _answer_stack_signal() -> None:
-    """Have a signal write all stacks, without the GIL, where a reader finds them in /proc."""
+def _answer_stack_signals() -> None:
+    """Have signals write all stacks, with or without the GIL, to a file found through /proc."""
     root = sys._getframe()
     while root.f_back is not None:
         root = root.f_back
     # The main thread is written last, so its outermost frame tells a reader the dump is whole.
     file = os.memfd_create(f"{STACK_FILE}line {root.f_lineno} in {root.f_code.co_name}")
     fcntl.fcntl(file, fcntl.F_SETFL, os.O_APPEND)
-    faulthandler.register(STACK_SIGNAL, file, all_threads=True)
+
+    def write_stacks(number: int, frame: FrameType | None) -> None:
+        # An error here would land in the main thread. Unanswered, the reader tries another way.
+        with suppress(Exception):
+            import json
+
+            from monarch.debugger._frames import own_stacks
+
+            os.write(file, f"\n{json.dumps(own_stacks(frame))}\n".encode())
+
+    signal.signal(ASK_SIGNAL, write_stacks)
+    faulthandler.register(FORCE_SIGNAL, file, all_threads=True)

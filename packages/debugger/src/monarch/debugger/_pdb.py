@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import _thread
 import bdb
+import ctypes
 import dis
 import linecache
 import os
@@ -28,7 +29,6 @@ from monarch.actor import ActorError, context, extension, this_proc
 from monarch.debugger._actors import debug_controller
 from monarch.debugger._hub import DebugSessionInfo
 
-_CALLERS = ("monarch._core.", "monarch.tensor_engine.", "asyncio.")
 _SUSPENSIONS = (dis.opmap["YIELD_VALUE"], dis.opmap["RESUME"])
 _fetched: set[str] = set()
 
@@ -49,7 +49,7 @@ def in_actor(frame: FrameType) -> bool:
 
 def _is_caller(frame: FrameType) -> bool:
     name = _module(frame)
-    return name.startswith(_CALLERS) and not name.startswith("monarch._core.tracing")
+    return name.partition(".")[0] in ("monarch", "asyncio") and "._core.tracing" not in name
 
 
 def _entry(frame: FrameType) -> FrameType:
@@ -109,7 +109,7 @@ class Session:
     def fetch_source(self, frame: FrameType) -> None:
         """Get source that is missing here, or that came by value from the controller's script."""
         name = frame.f_code.co_filename
-        if name in _fetched or (_module(frame) != "__main__" and linecache.getlines(name)):
+        if name in _fetched or (_module(frame) != "__main__" and os.path.exists(name)):
             return
         _fetched.add(name)
         with suppress(RuntimeError):
@@ -124,7 +124,7 @@ def _tell(endpoint: Any, *args: object) -> None:
 
 
 class RankPdb(pdb.Pdb):
-    """pdb that sees only one call: it neither steps out of it nor lists the runtime's frames."""
+    """pdb that sees only one call, and never stops in the runtime, which may be holding a lock."""
 
     def __init__(self, session: Session, entry: FrameType) -> None:
         terminal: Any = session
@@ -147,7 +147,7 @@ class RankPdb(pdb.Pdb):
         return stack[first:], max(index - first, 0)
 
     def stop_here(self, frame: FrameType) -> bool:
-        return super().stop_here(frame) and self.entry in _outwards(frame)
+        return super().stop_here(frame) and _entry(frame) is self.entry
 
     def precmd(self, line: str) -> str:
         if self.session.released:
@@ -160,6 +160,23 @@ class RankPdb(pdb.Pdb):
         return super().do_clear(arg) if arg else self._clear_breaks()
 
     do_cl = do_clear
+
+    def do_interact(self, arg: str) -> None:
+        """Not available: it would use the proc's own stdin. Enter statements at this prompt."""
+        self.error("`interact` is not available on a rank. Enter statements at this prompt.")
+
+    def do_run(self, arg: str) -> None:
+        """Not available: a call cannot be restarted."""
+        self.error("A call cannot be restarted. Use `continue`, and call the endpoint again.")
+
+    do_restart = do_run
+
+    def default(self, line: str) -> None:
+        super().default(line)
+        if sys.version_info < (3, 13) and (frame := self.curframe) is not None:
+            # Otherwise `where`, `up` or `ll` would undo an assignment, by reading `f_locals`.
+            ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))
+            self.curframe_locals = frame.f_locals
 
     def _clear_breaks(self) -> None:
         for name, lines in list(self.breaks.items()):
@@ -200,8 +217,10 @@ class RankPdb(pdb.Pdb):
 def _session(found: object, entry: FrameType) -> Session | None:
     try:
         return found if isinstance(found, Session) else Session(entry)
-    except RuntimeError:
-        return None  # The program is ending, so nobody could resume a pause.
+    except RuntimeError as error:
+        # The program is ending, so nobody could resume a pause.
+        print(f"Not pausing in {entry.f_code.co_name}: {error}", file=sys.stderr)
+        return None
 
 
 def pause(frame: FrameType, header: str | None) -> None:

@@ -5,16 +5,14 @@ Threading: blocking functions for any thread.
 
 from __future__ import annotations
 
-import linecache
-import sys
-import threading
 import traceback
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 from monarch.actor import Actor, endpoint, extension
-from monarch.debugger._dump import Dump, Frame, Stack, dump_all, tidy
+from monarch.debugger._dump import Dump, dump_all
+from monarch.debugger._frames import Stack
 from monarch.debugger._grammar import describe_ranks
 
 
@@ -22,8 +20,8 @@ from monarch.debugger._grammar import describe_ranks
 class StackGroup:
     """Ranks of one proc mesh whose threads all stand at the same lines.
 
-    Each thread is a tuple of `(file, line, function)`, outermost first. `error`
-    says why there are none, if they could not be read.
+    A waiting asyncio task counts as a thread. Each is a tuple of `(file, line, function)`,
+    outermost first. `error` says why there are none, if they could not be read.
     """
 
     mesh: str
@@ -45,12 +43,7 @@ class StackGroup:
 
 
 def _format(stack: Stack) -> str:
-    lines = []
-    for file, line, function in stack:
-        lines.append(f'  File "{file}", line {line}, in {function}')
-        if source := linecache.getline(file, line).strip():
-            lines.append(f"    {source}")
-    return "\n".join(lines)
+    return "".join(traceback.format_list([(*frame, None) for frame in stack])).rstrip("\n")
 
 
 def stacks(*, everything: bool = False, timeout: float = 20.0) -> list[StackGroup]:
@@ -98,16 +91,6 @@ def dump_far(procs: list[Any], everything: bool, timeout: float) -> list[Dump]:
         for stopping in [helper.stop() for helper in helpers]:
             stopping.exception()
     return [found[proc.address] for proc in procs]
-
-
-def own_stacks(everything: bool) -> Dump:
-    """Dump the other threads of this process."""
-    threads = [
-        tuple(Frame(f.filename, f.lineno or 0, f.name) for f in traceback.extract_stack(frame))
-        for ident, frame in sys._current_frames().items()
-        if ident != threading.get_ident()
-    ]
-    return tidy(threads, everything)
 
 
 def group(procs: Iterable[Any], dumps: Iterable[Dump]) -> list[StackGroup]:

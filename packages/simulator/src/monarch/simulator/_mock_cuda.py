@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from monarch.tensor_engine import Tensor, get_active_mesh
 
@@ -56,6 +56,8 @@ def patch_cuda() -> None:
 
 
 def _device_type(value: object) -> str | None:
+    if type(value) is int:
+        return "cuda"
     if isinstance(value, torch.device):
         return value.type
     return value.partition(":")[0] if isinstance(value, str) else None
@@ -78,8 +80,10 @@ class SkipKernels(TorchDispatchMode):
         device = next((d for d in (*devices, target) if _device_type(d) == self._type), None)
         if device is None or op.is_view or torch.Tag.inplace_view in op.tags:
             return op(*args, **kwargs)
-        if op is torch.ops.aten._local_scalar_dense.default:
-            return torch.zeros((), dtype=args[0].dtype, device="cpu").item()
+        if _reads_values(op, args):
+            zeros = tree_map_only(torch.Tensor, lambda t: _like(t, "cpu").zero_(), (args, kwargs))
+            result = op(*zeros[0], **zeros[1])
+            return tree_map_only(torch.Tensor, lambda t: _like(t, device), result)
         originals: dict[int, torch.Tensor] = {}
 
         def to_meta(value: Any) -> Any:
@@ -104,6 +108,13 @@ class SkipKernels(TorchDispatchMode):
         return tree_map(from_meta, op(*meta_args, **meta_kwargs))
 
 
+def _reads_values(op: Any, args: Any) -> bool:
+    """Whether the result, or its shape, depends on data, so that no meta kernel can give it."""
+    if op is torch.ops.aten.index.Tensor:
+        return any(index is not None and index.dtype is torch.bool for index in args[1])
+    return torch.Tag.data_dependent_output in op.tags or torch.Tag.dynamic_output_shape in op.tags
+
+
 def _like(tensor: torch.Tensor, device: Any) -> torch.Tensor:
     return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=device)
 
@@ -123,8 +134,10 @@ class _CudaAsMeta(TorchFunctionMode):
             answers = {"device": torch.device("cuda", 0), "is_cuda": True, "is_meta": False}
             if name in answers:
                 return answers[name]
-        if mocked and func is torch.Tensor.tolist:
-            return args[0].cpu().tolist()
+        if mocked and func in (torch.Tensor.tolist, torch.Tensor.__format__):
+            return func(args[0].cpu(), *args[1:])
+        if mocked and func is torch.Tensor.get_device:
+            return 0
         if func is torch.Tensor.cuda:
             return args[0].to("meta")
         if func is torch.Tensor.to:

@@ -93,6 +93,7 @@ class Simulator(Prediction):
         self._history: list[Step] | None = [] if records else None
         self._backend = SimulatedBackend(
             Shape.of({"host": hosts, "gpu": gpus}),
+            self._timeline.hardware,
             None if self._mode is SimulatorBackendMode.COMMAND_HISTORY else self._timeline,
             self._history,
             real_clock=trace is not SimulatorTraceMode.STREAM_ONLY,

@@ -62,7 +62,7 @@ def calibrate(
             transfers = _transfers(mesh, device, quick) if count > 1 else ()
         peaks.append(timings[0])
         measurements.append(Measurement(count, launch, _pooled(timings), transfers))
-    name, memory = _identity(device)
+    name, memory, capability = _identity(device)
     return Hardware(
         name=name,
         device=Device(
@@ -70,6 +70,7 @@ def calibrate(
             memory_bandwidth=peaks[0].memory_bandwidth,
             flops=peaks[0].flops,
             launch_seconds=measurements[0].launch_seconds,
+            compute_capability=capability,
         ),
         within_host=_link(measurements[-1], peaks[0].memory_bandwidth),
         between_hosts=_BETWEEN_HOSTS,
@@ -77,11 +78,12 @@ def calibrate(
     )
 
 
-def _identity(device: str) -> tuple[str, int]:
+def _identity(device: str) -> tuple[str, int, float]:
     if device == "cuda":
         properties = torch.cuda.get_device_properties(0)
-        return properties.name, properties.total_memory
-    return f"{platform.machine()} CPU", os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+        return properties.name, properties.total_memory, properties.major + properties.minor / 10
+    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    return f"{platform.machine()} CPU", memory, Device.compute_capability
 
 
 def _pooled(timings: Sequence[DeviceTimings]) -> tuple[OpSample, ...]:

@@ -223,6 +223,11 @@ def _device(table: _Table) -> Device:
         ),
         launch_seconds=table.seconds("launch_seconds"),
         host_bandwidth=table.positive("host_bandwidth") if "host_bandwidth" in table.data else None,
+        compute_capability=(
+            table.positive("compute_capability")
+            if "compute_capability" in table.data
+            else Device.compute_capability
+        ),
     )
 
 

@@ -36,6 +36,7 @@ class Device:
     attention_efficiency: float | None = None
     launch_seconds: float = 0.0
     host_bandwidth: float | None = None
+    compute_capability: float = 8.0
 
     def peak_flops(self, dtype: str) -> float:
         """The peak for `dtype`, or for the nearest wider type that the device lists."""

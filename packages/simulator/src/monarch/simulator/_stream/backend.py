@@ -9,11 +9,15 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from time import perf_counter
+from types import SimpleNamespace
 from typing import Any
+
+import torch
 
 from monarch.actor.extension import Shape
 from monarch.tensor_engine import backend as engine
 
+from .._hardware.spec import Hardware
 from .._model.steps import Collective, Compute, Free, Mark, Origin, Send, Step, Wait
 from .._model.timeline import Timeline
 from .._model.timing import RuntimeEstimator, TimingType
@@ -33,12 +37,14 @@ class SimulatedBackend:
     def __init__(
         self,
         shape: Shape,
+        hardware: Hardware,
         timeline: Timeline | None,
         history: list[Step] | None,
         real_clock: bool,
         on_close: Callable[[], object],
     ) -> None:
         self.shape = shape
+        self.device_properties = _properties(hardware)
         self.lock = threading.RLock()
         self.runtime = RuntimeEstimator()
         self.issued: list[tuple[str, Origin]] = []
@@ -70,6 +76,11 @@ class SimulatedBackend:
 
     def fetch(self, batch: list[Any], fetch: engine.Fetch) -> Future[list[Any]]:
         raise TypeError("A simulated mesh holds no values. Pass a Fetch to submit() instead.")
+
+    def value_of(self, ref: int) -> torch.Tensor | None:
+        """What a program that reads this tensor should see. None stands for zeros."""
+        with self.lock:
+            return self._translator.values.read(ref)
 
     def close(self) -> None:
         with self.lock:
@@ -113,3 +124,18 @@ class SimulatedBackend:
         if seconds is None:
             seconds = max(timeline.costs.kernel(step.kernel) - timeline.costs.launch, 0.0)
         return launch + seconds
+
+
+def _properties(hardware: Hardware) -> SimpleNamespace:
+    """The answer to `torch.cuda.get_device_properties`, by which libraries choose kernels."""
+    device, bus_bits = hardware.device, 5120
+    major, minor = divmod(round(10 * device.compute_capability), 10)
+    return SimpleNamespace(
+        name=hardware.name,
+        major=major,
+        minor=minor,
+        total_memory=int(device.memory_bytes),
+        # In kHz, at double data rate: the two multiply out to the bandwidth.
+        memory_clock_rate=round(device.memory_bandwidth * 8 / bus_bits / 2e3),
+        memory_bus_width=bus_bits,
+    )

@@ -13,11 +13,11 @@ from typing import Any
 import torch
 from torch.utils import flop_counter
 
-from monarch.tensor_engine.backend import TensorSpec
+from monarch.tensor_engine.backend import Op, TensorSpec
 
 from .._hardware.costs import Kernel
 
-_NO_WORK = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "resize_"}
+NO_WORK = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "resize_"}
 _OVERWRITES = {"copy_", "fill_", "zero_", "normal_", "uniform_", "bernoulli_", "random_"}
 # These touch only as much of their first argument as they return, or are given.
 _GATHERS = {"embedding", "index", "index_select", "gather", "take", "nll_loss_forward"}
@@ -34,6 +34,10 @@ class _Sized(tuple[int, ...]):
         return self
 
 
+def is_torch_op(op: Op) -> bool:
+    return isinstance(op.function, str) and op.function.startswith("torch.ops.")
+
+
 def describe_op(
     op: Any,
     args: Sequence[Any],
@@ -45,7 +49,7 @@ def describe_op(
     name, short = str(op.overloadpacket), op.overloadpacket.__name__
     inputs = list(_specs([args, list(kwargs.values())]))
     dtype = _main_dtype(inputs or created)
-    if short in _NO_WORK or torch.Tag.inplace_view in op.tags or not (created or mutated):
+    if short in NO_WORK or torch.Tag.inplace_view in op.tags or not (created or mutated):
         return Kernel(name, _shapes(inputs), dtype, "", "view", 0, 0)
     names = (argument.name for argument in op._schema.arguments)
     named = {**dict(zip(names, args, strict=False)), **kwargs}
@@ -152,6 +156,10 @@ def _flops(
     op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], written: list[TensorSpec]
 ) -> int:
     short = op.overloadpacket.__name__
+    if short in ("_grouped_mm", "_scaled_grouped_mm"):
+        # Torch has no formula. The groups share out a dimension, unless both sides are batches.
+        left, right = args[0].shape, args[1].shape
+        return int(2 * math.prod(left[-len(right) :]) * right[-1])
     packet = op.overloadpacket
     if short in ("addmm_", "baddbmm_"):
         packet = getattr(torch.ops.aten, short[:-1])

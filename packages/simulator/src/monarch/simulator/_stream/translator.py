@@ -28,7 +28,15 @@ from .._model.steps import (
     Storage,
     Wait,
 )
-from .kernels import dense_bytes, describe_function, describe_op, spec_of, tf32_switches
+from .kernels import (
+    dense_bytes,
+    describe_function,
+    describe_op,
+    is_torch_op,
+    spec_of,
+    tf32_switches,
+)
+from .values import Values
 
 # Remote functions of these names that take a process group are priced as the collective.
 _GROUP_CALLS = {
@@ -60,6 +68,7 @@ class Translator:
     """`clock` gives the time at which the current command counts as issued."""
 
     def __init__(self, clock: Callable[[], float]) -> None:
+        self.values = Values()
         self._clock = clock
         self._commands, self._storages = itertools.count(), itertools.count()
         self._label = ""
@@ -81,6 +90,7 @@ class Translator:
         elif type(command) is tuple:
             op_id, site, out, *operands = command
             run = engine.Run(self._ops[op_id], site, out, tuple(operands))
+            self.values.note(run)
             if self._tf32 != (switches := tf32_switches()):
                 self._tf32 = switches
                 self._kernels.clear()
@@ -88,6 +98,7 @@ class Translator:
                 self._kernels[op_id] = _kernel(run)
             yield from ((step, run) for step in self._run(run, self._kernels[op_id]))
         else:
+            self.values.note(command)
             yield from ((step, command) for step in self._translate(command))
 
     def _translate(self, command: Any) -> Iterator[Step]:
@@ -262,7 +273,7 @@ def _kernel(run: engine.Run) -> Kernel:
     specs = {position: spec for position, spec in op.inputs if spec}
     created = [o.spec for o in op.outputs if o.spec and o.alias is None and o.sibling is None]
     mutated = [specs[position] for position in op.mutates if position in specs]
-    if not (isinstance(op.function, str) and op.function.startswith("torch.ops.")):
+    if not is_torch_op(op):
         return describe_function(op.name, list(specs.values()), [*created, *mutated])
     # Filling with specs in place of refs puts each tensor's metadata where the tensor stood.
     stand_ins: Sequence[Any] = [
