@@ -121,6 +121,14 @@ def paused():
     return debug_controller().list.call_one(print_output=False).get(PATIENCE)
 
 
+@pytest.fixture(autouse=True)
+def resume_all():
+    """A rank that a failed test left paused would block each later test until it timed out."""
+    yield
+    if paused():
+        command("debug", stdin="continue\n")
+
+
 class Terminal:
     def __init__(self, count):
         eventually(lambda: len(paused()) == count)
@@ -221,11 +229,15 @@ def test_async_endpoints_step_over_await(procs):
 def test_source_that_only_the_controller_has(actors, tmp_path, monkeypatch):
     name = str(tmp_path / "absent.py")
     source = "def function():\n    breakpoint()\n    return 1\n# a line outside the function\n"
-    namespace = {"__name__": "absent"}
-    exec(compile(source, name, "exec"), namespace)
-    pickled = cloudpickle.dumps(namespace["function"])
     monkeypatch.setitem(linecache.cache, name, (0, None, source.splitlines(True), name))
-    result = actors.slice(hosts=1, gpus=0).run.call_one(lambda: cloudpickle.loads(pickled)())
+
+    def compile_and_call():
+        # Compiled on the rank, because pickled code would bring its source along.
+        namespace = {"__name__": "absent"}
+        exec(compile(source, name, "exec"), namespace)
+        return namespace["function"]()
+
+    result = actors.slice(hosts=1, gpus=0).run.call_one(compile_and_call)
     terminal = Terminal(1)
     terminal.enter("attach debugee 2", PDB)
     assert "# a line outside the function" in terminal.enter("list", PDB)
@@ -256,10 +268,11 @@ def test_a_lost_debugger_or_rank_leaves_the_rest_usable(hosts):
     procs.stop().get(PATIENCE)
 
 
-def command(*words, **env):
+def command(*words, stdin="", **env):
     return subprocess.run(
         [*MONARCH, *words, "--pid", str(os.getpid())],
         env=os.environ | env,
+        input=stdin,
         capture_output=True,
         text=True,
         timeout=PATIENCE,
