@@ -61,7 +61,7 @@ class TestSSHJob(JobContract):
             lines = sorted(run.stdout.readline() for _ in range(2))
             run.terminate()
             errors = run.communicate()[1]
-        assert lines == [f"h{n + 1} {n} h1 $(true) b\n" for n in range(2)], errors
+        assert lines == [f"[run {n}] h{n + 1} {n} h1 $(true) b\n" for n in range(2)], errors
         assert run.returncode == 128 + signal.SIGTERM
         rig.wait_until_released()
 
