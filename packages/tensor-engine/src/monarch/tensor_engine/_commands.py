@@ -277,6 +277,8 @@ class Backend(Protocol):
         """False for a model of a mesh. The controller then makes up what fetches give.
 
         Such a backend gets each `Fetch` through `submit`, and is called from no flushing thread.
+        It may have `value_of(ref)`, giving a CPU tensor to use in place of zeros or else None,
+        and `device_properties`, the answer to `torch.cuda.get_device_properties`.
         """
 
     def submit(self, batch: list[Command]) -> None:

@@ -173,6 +173,12 @@ def _answer(value: Any, original: Callable[..., Any], *args: Any, **kwargs: Any)
     return value if _has_gpus() else original(*args, **kwargs)
 
 
+def _properties(original: Callable[..., Any], device: Any = None) -> Any:
+    """Libraries choose their kernels by this, so a simulator describes its own device."""
+    mesh = state.active_mesh()
+    return getattr(mesh and mesh._engine.backend, "device_properties", None) or original(device)
+
+
 def _synchronize(original: Callable[..., Any], device: Any = None) -> None:
     if not _has_gpus():
         original(device)
@@ -195,6 +201,7 @@ def install() -> None:
         ),
     )
     torch_private.replace("synchronize", (torch.cuda,), _synchronize)
+    torch_private.replace("get_device_properties", (torch.cuda,), _properties)
     torch_private.replace("is_bf16_supported", (torch.cuda,), functools.partial(_answer, True))
     torch_private.replace(
         "amp_definitely_not_available", (torch.cuda.amp.common,), functools.partial(_answer, False)

@@ -71,7 +71,9 @@ def upload(tensor: torch.Tensor, place: Place, split: Mapping[str, int] | None =
     _kernels.spec_of(tensor)  # refuses layouts that a mesh cannot hold
     device = "cuda" if not tensor.is_cpu and engine.uses_cuda() else "cpu"
     known = not (split or tensor.is_meta) and tensor.numel() <= issue.CONSTANT_ELEMENTS
-    value = issue.snapshot(tensor) if computes or known else None
+    # A simulator follows masks and indices, because programs branch on them.
+    exact = not (split or tensor.is_meta or tensor.is_floating_point()) and tensor.numel() <= 2**20
+    value = issue.snapshot(tensor) if computes or known or exact else None
     if split or value is None:
         spec = _shard_spec(tensor, place, split or {}, device)
     else:

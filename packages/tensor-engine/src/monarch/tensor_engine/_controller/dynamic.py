@@ -13,7 +13,7 @@ import torch
 from monarch.tensor_engine._commands import Output, TensorSpec, fill
 from monarch.tensor_engine._controller import inference, state, torch_private
 from monarch.tensor_engine._controller.calls import Call, Outcome, one
-from monarch.tensor_engine._controller.fetching import agreed
+from monarch.tensor_engine._controller.fetching import agreed, modelled
 from monarch.tensor_engine._controller.plans import Plan
 from monarch.tensor_engine._controller.references import Reference
 from monarch.tensor_engine._controller.tensor import Tensor, rebind
@@ -26,11 +26,16 @@ def _sketch(description: Any) -> str:
     )
 
 
+def _stand_in(tensor: Tensor) -> torch.Tensor:
+    value = modelled(tensor)
+    return inference.zeros(tensor._handle.spec) if value is None else value
+
+
 def _imagine(plan: Plan, operands: Sequence[Any], template: Any) -> Any:
-    """Describe the result for arguments full of zeros, which is all that a simulator has."""
+    """Describe the result from the values that a simulator has, and zeros for the rest."""
     specs = [each._handle.spec for each in operands if type(each) is Tensor]
     with state.on_controller():
-        values = [inference.zeros(o._handle.spec) if type(o) is Tensor else o for o in operands]
+        values = [_stand_in(o) if type(o) is Tensor else o for o in operands]
         args, kwargs = fill(template, values, lambda value: value, 0)
         wanted = kwargs.pop("device", None)
         leaves, structure, states = Box(plan.question.info.function, args, kwargs).describe()

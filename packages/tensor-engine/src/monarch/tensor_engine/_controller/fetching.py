@@ -27,11 +27,20 @@ class RanksDisagree(RuntimeError):
     """A program read one value from a tensor whose processes hold different ones."""
 
 
+def modelled(tensor: Tensor) -> torch.Tensor | None:
+    """The value, if any, that a backend which computes nothing holds for a flushed tensor."""
+    value_of = getattr(tensor._handle.kind.place.engine.backend, "value_of", None)
+    with state.on_controller(), torch_private.local_torch():
+        value = value_of(tensor._handle.ref) if value_of else None
+    return value if value is not None and value.shape == tensor._handle.spec.shape else None
+
+
 def _made_up(leaf: Any) -> Any:
     if type(leaf) is not Tensor:
         return None
+    value = modelled(leaf)
     with torch_private.local_torch():
-        return torch.zeros(leaf._handle.spec.shape, dtype=leaf.dtype)
+        return torch.zeros(leaf._handle.spec.shape, dtype=leaf.dtype) if value is None else value
 
 
 def fetch_shard(obj: Any, shard: Mapping[str, int] | None = None, **coords: int) -> Future[Any]:
