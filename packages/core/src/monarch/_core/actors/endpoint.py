@@ -159,6 +159,8 @@ class ActorEndpoint(Endpoint[P, R]):
         link.send(CALL, flags, token, 0, root_rank, self._route, body)
         if link.loss is not None:
             link.end(link.loss)
+        elif link.sent_limit < 0:
+            runtime.casts.admit(link)
         return reply
 
     def choose(self, /, *args: P.args, **kwargs: P.kwargs) -> Future[R]:

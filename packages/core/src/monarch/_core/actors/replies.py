@@ -169,6 +169,7 @@ class Replies(Reply[ValueMesh[T]]):
         return VALUE, ValueMesh(self.target.shape, values)
 
     def _on_cancel(self) -> None:
+        slot.runtime().casts.cancel(self.target.placement, self.token, self.target.uid)
         cancel_calls(self.target, self.token, range(self.count))
 
 
@@ -210,6 +211,7 @@ class Arrivals:
     """Hands each reply to the next of `futures`."""
 
     token = 0
+    wants_each_at_once = True
 
     def __init__(self, target: Target) -> None:
         self._order: dict[int, int] = {}

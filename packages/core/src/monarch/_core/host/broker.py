@@ -68,6 +68,7 @@ class Broker:
             self.session.send(host, ("died", member.life, *member.death), if_linked=True)
         for token in [token for token, end in self._ends.items() if end.member is member]:
             self.fail(token, *member.death)
+        self.session.casts.member_died(member)
 
     def host_lost(self, host: str, cause: str, expected: bool) -> None:
         for life in [life for life in self._watchers if life[0][0] == host]:
@@ -120,7 +121,7 @@ class Broker:
         if member is not None and member.life == owner and member.death is None:
             self.watch(member, life)
 
-    def _find(
+    def find(
         self,
         address: Address,
         found: Callable[[Member], None],
@@ -143,9 +144,7 @@ class Broker:
             if uid not in self._held:
                 patience = session.setting("host_spawn_ready_timeout", 30)
                 session.poller.call_later(patience, partial(self.mesh_known, uid))
-            self._held.setdefault(uid, []).append(
-                partial(self._find, address, found, refuse, False)
-            )
+            self._held.setdefault(uid, []).append(partial(self.find, address, found, refuse, False))
         else:
             refuse(f"Host {session.host_label} has no process named {address[1]!r}.", False)
 
@@ -156,7 +155,7 @@ class Broker:
             member.send((prefix + "refused", request, cause, expected))
 
         if address[0] == self.session.host:
-            self._find(address, partial(self._pair, member, request, prefix), refuse)
+            self.find(address, partial(self._pair, member, request, prefix), refuse)
         else:
             token = os.urandom(16).hex()
             self._ends[token] = _End(member, address, request, prefix)
@@ -192,7 +191,7 @@ class Broker:
         def refuse(cause: str, expected: bool) -> None:
             self.session.send(sender, ("unopened", token, cause, expected))
 
-        self._find(address, accept, refuse)
+        self.find(address, accept, refuse)
 
     def _opened(self, sender: str, token: str, incarnation: int) -> None:
         end = self._ends.get(token)

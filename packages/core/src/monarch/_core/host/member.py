@@ -34,6 +34,8 @@ class Member:
         self.watching: set[Life] = set()
         self.known_on: set[str] = set()
         """The other hosts that must hear of this process's death."""
+        self.restarted_by: frozenset[Life] = frozenset()
+        """Who asked for this incarnation or an earlier one."""
         self.link = Connection(session.poller, on_close=self._on_close, on_control=self._on_control)
 
     def send(self, message: Message, fd: int | None = None) -> None:

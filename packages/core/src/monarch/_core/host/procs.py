@@ -214,7 +214,7 @@ class Procs:
         """Why each recently stopped mesh was stopped."""
         session.member_handlers.update(
             spawn=self._order_spawn,
-            restart=lambda member, address: session.send(address[0], ("restart", address[1])),
+            restart=self._order_restart,
             stop=self._order_stop,
             booted=Proc.booted,
         )
@@ -255,6 +255,9 @@ class Procs:
         for host in hosts:
             session.send(host, ("spawn", order if host == session.host else abroad, owner.life))
 
+    def _order_restart(self, member: Member, address: Address) -> None:
+        self.session.send(address[0], ("restart", address[1], member.life))
+
     def _order_stop(
         self, member: Member, request: int, uid: str, hosts: list[str], reason: str
     ) -> None:
@@ -292,10 +295,11 @@ class Procs:
         mesh.living += 1
         return proc
 
-    def _restart(self, sender: str, name: str) -> None:
+    def _restart(self, sender: str, name: str, asker: Life) -> None:
         old = self.session.members.get(name)
         if isinstance(old, Proc) and old.death is not None and old.mesh.stop_reason is None:
             proc = self._create(old.mesh, old.rank, old.incarnation + 1)
+            proc.restarted_by = old.restarted_by | {asker}
             owner = old.mesh.owner
             self.session.send(owner[0][0], ("watch", owner, proc.life))
             self.forker.launch(proc)

@@ -19,6 +19,7 @@ from collections.abc import Callable, Iterable
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+from monarch._core.casts.switchboard import Switchboard
 from monarch._core.logs.capture import Output
 
 from .broker import Broker
@@ -76,6 +77,7 @@ class Session:
         }
         self.broker = Broker(self)
         self.procs = Procs(self)
+        self.casts = Switchboard(self)
         self.output = Output(self)
 
     @cached_property
@@ -135,6 +137,7 @@ class Session:
             self.end(cause)
             return
         self.broker.host_lost(host, cause, expected)
+        self.casts.host_lost(host, cause, expected)
         self.procs.owner_gone(lambda owner: owner[0][0] == host, "its owner's host was lost")
         for number, asked in list(self._questions.items()):
             if host in asked.waiting:

@@ -102,7 +102,7 @@ class ActorMesh(SpawnedMesh, Generic[T]):
             ) from None
 
     @cached_property
-    def _destinations(self) -> list[Destination]:
+    def _destinations(self) -> Sequence[Destination]:
         return self._group.placement.destinations(self._shape)
 
     @property

@@ -64,6 +64,7 @@ class Client:
             loss = Loss(f"The host agent is gone ({reason}), and its procs with it.", False)
         self.runtime.supervisor.on_all_lost(loss)
         self.runtime.links.end_all(loss)
+        self.runtime.casts.end_all(loss)
 
     def end(self, patience: float, timeout: float) -> None:
         assert self.ended is not None

@@ -35,30 +35,70 @@ class Sink(Protocol):
     def lose(self, rank: int, loss: Loss) -> None: ...
 
 
-class Link:
+class Window:
+    """Back-pressure: the bytes sent to some receiver, against those that it has processed."""
+
+    def __init__(self, receiver: str) -> None:
+        self.sent = 0
+        self.sent_limit = -1
+        """A sender may skip every check up to here. Below zero, order with casts needs one too."""
+        self.credited = 0
+        self.loss: Loss | None = None
+        self._receiver = receiver
+        self._stalled_at = -1
+        self._room: Future[None] | None = None
+
+    def allow(self, bound: int) -> None:
+        self.sent_limit = self.credited + max(bound, 2 * CREDIT_STEP)
+
+    def credit(self, total: int) -> None:
+        self.credited = max(self.credited, total)
+        if self._room is not None:
+            self._room._settle((VALUE, None))
+
+    def wait_for_room(self, bound: int) -> None:
+        """Block while over `bound` bytes are unprocessed and the receiver makes progress."""
+        bound = max(bound, 2 * CREDIT_STEP)
+        while _get_running_loop() is None and self.credited != self._stalled_at:
+            credited = self.credited
+            room = self._room
+            if room is None or room.done():
+                room = self._room = Settable()
+            if self.sent - self.credited <= bound or self.loss is not None:
+                break
+            try:
+                room._block(STALL_SECONDS)
+            except TimeoutError:
+                # Waiting for ever could deadlock two actors that flood each other.
+                self._stalled_at = credited
+                logging.getLogger("monarch").warning(
+                    "%s has %d MiB of messages waiting and has taken none for %g s. "
+                    "Sending on, past max_pending_bytes. Wait for replies before sending more.",
+                    self._receiver,
+                    (self.sent - credited) >> 20,
+                    STALL_SECONDS,
+                )
+
+
+class Link(Window):
     """Carries frames to one incarnation of one process, which may be this one."""
 
     def __init__(
         self, address: ProcAddress, dispatch: Callable[[Link, Frame, Buffers], None]
     ) -> None:
+        super().__init__(f"Proc {address[1]} on {address[0]}")
         self.address = address
         self.incarnation: int | None = None
         self.connection: Connection | None = None
         self.pending: dict[int, tuple[Sink, int]] = {}
-        self.loss: Loss | None = None
         self.death: Loss | None = None
         self.superseded = False
         self.replaces_dead = False
         self.last_one_way: tuple[int, str] | None = None
         self.send = self._send_here
-        self.sent = 0
-        self.sent_limit = 0
-        self._credited = 0
+        self.dispatch = dispatch
         self._processed = 0
         self._reported = 0
-        self._stalled_at = -1
-        self._room: Future[None] | None = None
-        self._dispatch = dispatch
 
     def use(self, connection: Connection) -> None:
         self.connection = connection
@@ -72,10 +112,9 @@ class Link:
 
     def on_frame(self, connection: Connection | None, frame: Frame, buffers: Buffers) -> None:
         if frame[0] != REPLY:
-            self._dispatch(self, frame, buffers)
+            self.dispatch(self, frame, buffers)
         elif frame[1] & wire.CREDIT:
-            self._credited = max(self._credited, frame[2])
-            self._make_room()
+            self.credit(frame[2])
         elif (entry := self.pending.get(frame[2])) is not None:
             entry[0].deliver(entry[1], frame, buffers)
             self.pending.pop(frame[2], None)
@@ -86,7 +125,7 @@ class Link:
         for token in list(self.pending):
             if (entry := self.pending.pop(token, None)) is not None:
                 entry[0].lose(entry[1], loss)
-        self._make_room()
+        self.credit(0)
 
     def processed(self, size: int) -> None:
         """Count a message from this link as off the queue, so that its sender may send more."""
@@ -94,34 +133,6 @@ class Link:
         if self._processed - self._reported > CREDIT_STEP:
             self._reported = self._processed
             self.send(REPLY, wire.CREDIT, self._reported)
-
-    def wait_for_room(self, bound: int) -> None:
-        """Block while over `bound` bytes are unprocessed and the receiver makes progress."""
-        bound = max(bound, 2 * CREDIT_STEP)
-        while _get_running_loop() is None and self._credited != self._stalled_at:
-            credited = self._credited
-            room = self._room
-            if room is None or room.done():
-                room = self._room = Settable()
-            if self.sent - self._credited <= bound or self.loss is not None:
-                break
-            try:
-                room._block(STALL_SECONDS)
-            except TimeoutError:
-                # Waiting for ever could deadlock two actors that flood each other.
-                self._stalled_at = credited
-                logging.getLogger("monarch").warning(
-                    "Proc %s on %s has %d MiB of messages waiting and has taken none for %g s. "
-                    "Sending on, past max_pending_bytes. Wait for replies before sending more.",
-                    *reversed(self.address),
-                    (self.sent - credited) >> 20,
-                    STALL_SECONDS,
-                )
-        self.sent_limit = self._credited + bound
-
-    def _make_room(self) -> None:
-        if self._room is not None:
-            self._room._settle((VALUE, None))
 
     def _send_here(
         self,

@@ -23,7 +23,7 @@ from monarch._core.runtime.wire import ProcAddress
 from monarch.transport import Buffers, Connection, Frame, Poller
 
 _CAUSE_PATIENCE = 15.0
-_LAST_REPLIES_PATIENCE = 2.0
+LAST_REPLIES_PATIENCE = 2.0
 _NO_DESCRIPTOR = "this process ran out of file descriptors; raise the limit with `ulimit -n`"
 
 
@@ -160,7 +160,7 @@ class Links:
                 self._end(link, loss)
             else:
                 self._retire(link)
-                self._poller.call_later(_LAST_REPLIES_PATIENCE, partial(self._end, link, loss))
+                self._poller.call_later(LAST_REPLIES_PATIENCE, partial(self._end, link, loss))
 
     def _announce(self, address: ProcAddress, loss: Loss, via: Link | None = None) -> None:
         with self._lock:

@@ -20,6 +20,8 @@ from monarch._core.actors.asking import answer
 from monarch._core.actors.context import Instance, RootInstance
 from monarch._core.actors.directory import Directory
 from monarch._core.actors.ports import PortTable
+from monarch._core.casts.inbound import Receiver
+from monarch._core.casts.sender import Sender
 from monarch._core.futures.future import Promise
 from monarch._core.runtime import slot, wire
 from monarch._core.runtime.control import Control
@@ -61,10 +63,12 @@ class Runtime:
             self.poller,
             self.control,
             self.supervisor.lock,
-            self._dispatch,
+            self.dispatch,
             self._on_death,
             self.undelivered,
         )
+        self.casts = Sender(self)
+        self.receiver = Receiver(self)
         self.handlers: dict[int, Handler] = {
             wire.CALL: self.directory.call,
             wire.SPAWN: self.directory.spawn,
@@ -73,11 +77,12 @@ class Runtime:
             wire.CANCEL: self.directory.cancel,
             wire.PORT: self.ports.deliver,
             wire.FAILED: self.supervisor.on_failed,
-            wire.PROBE: partial(on_probe, self.directory.cells),
+            wire.PROBE: self._probe,
             wire.ASK: answer,
             wire.SYNC: self._sync,
             wire.FORWARDED_REPLY: self._forwarded_reply,
             wire.BOUNCE: self._bounce,
+            **dict.fromkeys((wire.MARK, wire.FENCE, wire.LIFT), self.receiver.on_frame),
         }
         transport.keep_cuda_tensors_when(partial(settings.get, "keep_cuda_tensors_on_device"))
 
@@ -91,17 +96,20 @@ class Runtime:
         """Wait until what was sent has left this process, for at most `timeout` seconds."""
         deadline = monotonic() + timeout
         self.poller.kick()
-        while monotonic() < deadline and not all(
-            link.connection is None or link.connection.flushed for link in self.links.every()
-        ):
+        connections = [self.control.connection, *(link.connection for link in self.links.every())]
+        while monotonic() < deadline and not all(c is None or c.flushed for c in connections):
             sleep(0.002)
 
-    def _dispatch(self, link: Link, frame: Frame, buffers: Buffers) -> None:
+    def dispatch(self, link: Link, frame: Frame, buffers: Buffers) -> None:
         self.handlers[frame[0]](link, frame, buffers)
 
     def _on_death(self, address: ProcAddress, loss: Loss) -> None:
+        self.casts.on_death(address, loss)
         self.supervisor.on_death(address, loss)
         self.directory.stop_orphans(address)
+
+    def _probe(self, link: Link, frame: Frame, buffers: Buffers) -> None:
+        on_probe(self.directory.cells, self.receiver.link_of_call(link, frame[2]), frame, buffers)
 
     def _sync(self, link: Link, frame: Frame, buffers: Buffers) -> None:
         token = frame[2]
@@ -117,9 +125,11 @@ class Runtime:
         bootstrapped._when_done(reply)
 
     def _forwarded_reply(self, link: Link, frame: Frame, buffers: Buffers) -> None:
-        for called in self.links.every():
-            if frame[2] in called.pending:
-                called.on_frame(None, (REPLY, *frame[1:]), buffers)
+        reply = (REPLY, *frame[1:])
+        if not self.casts.on_direct_reply(reply, buffers):
+            for called in self.links.every():
+                if frame[2] in called.pending:
+                    called.on_frame(None, reply, buffers)
 
     def _bounce(self, link: Link, frame: Frame, buffers: Buffers) -> None:
         self.undelivered(frame[2], *marshal.loads(frame[5]))

@@ -28,7 +28,10 @@ ProcAddress: TypeAlias = tuple[str, str]
     FAILED,  # route: mesh uid, cause
     BOUNCE,  # route: destination, why
     PROBE,  # route: mesh uid, probe id, the endpoints passed
-) = range(FIRST_FREE_KIND, FIRST_FREE_KIND + 12)
+    MARK,  # route: a stream of casts; token: the cast that follows this link's frames so far
+    FENCE,  # route: a stream; token: the cast that this link's next frames follow
+    LIFT,  # route: a stream whose casts will not come, so that no fence stands
+) = range(FIRST_FREE_KIND, FIRST_FREE_KIND + 15)
 
 PLAIN = FIRST_FREE_FLAG
 """The body is a pickle of builtin scalars."""

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import marshal
 import textwrap
+from collections.abc import Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -111,7 +112,12 @@ class Owned:
         raise NotImplementedError
 
     def _ask_all(
-        self, destinations: list[Destination], kind: int, flags: int, route: bytes, patience: float
+        self,
+        destinations: Sequence[Destination],
+        kind: int,
+        flags: int,
+        route: bytes,
+        patience: float,
     ) -> Future[None]:
         """Send a frame to each rank. Done when all have answered or died, or after `patience`."""
         arrivals = Arrivals(Target(self.uid, self.uid, "stop", self.placement, self.shape))
@@ -209,8 +215,10 @@ class OwnedActors(Owned):
             if fault and entry.kind != "procs" and entry.placement.uid == self.placement.uid:
                 link.send(wire.BURY, 0, 0, 0, root_rank, marshal.dumps((uid, fault.cause)))
 
-    def _spawn(self, destinations: list[Destination]) -> Future[None]:
-        started = _Started(self._target, [rank for _, rank, _ in destinations])
+    def _spawn(self, destinations: Sequence[Destination]) -> Future[None]:
+        is_whole = len(destinations) == len(self.shape)
+        ranks = range(len(self.shape)) if is_whole else [rank for _, rank, _ in destinations]
+        started = _Started(self._target, ranks)
         cast(destinations, wire.SPAWN, self._route, self._payload, started)
         return started  # type: ignore[return-value]  # It decodes to None.
 
@@ -230,7 +238,7 @@ class _Started(Replies[None]):
 
     _quiet = True
 
-    def __init__(self, target: Target, ranks: list[int]) -> None:
+    def __init__(self, target: Target, ranks: Sequence[int]) -> None:
         super().__init__(target, len(ranks))
         self._ranks = ranks
 
@@ -313,7 +321,9 @@ class OwnedProcs(Owned):
             ended._when_done(partial(promise.set_result, None))
 
         # The order to exit goes through the agent, and must not overtake our own messages.
-        reached = [d for d in self.placement.destinations(self.shape) if d[0] in runtime.links.open]
+        reached = self.placement.destinations(self.shape)
+        if not runtime.casts.has_stream(self.placement):
+            reached = [each for each in reached if each[0] in runtime.links.open]
         fence = min(_FENCE_PATIENCE, patience) if drain else patience
         self._ask_all(reached, wire.SYNC, 0, b"", fence)._when_done(end_processes)
         return promise.future
