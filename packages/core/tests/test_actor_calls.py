@@ -286,20 +286,6 @@ def test_mistakes_are_explained_at_the_call_site(procs):
     assert as_endpoint(actors.plain).call(4).get().values() == [8] * 4
 
 
-def test_mixed_endpoints_are_for_classic_meshes_only():
-    class Mixed(Counter):
-        @endpoint
-        async def other(self):
-            return "async"
-
-    with pytest.raises(ValueError, match="mixes both async and sync"):
-        this_proc().spawn("mixed", Mixed)
-    actor = local_proc_mesh(gpus=1).spawn("mixed", Mixed)
-    assert (actor.other.call_one().get(), actor.add.call_one().get()) == ("async", 1)
-    with pytest.raises(ValueError, match="async"):
-        concurrent_endpoint(lambda self: None)
-
-
 def test_endpoints_win_over_mesh_members(procs):
     def passthrough(method):
         return functools.wraps(method)(lambda *args: method(*args))
@@ -346,6 +332,19 @@ async def test_a_cancelled_receive_swallows_nothing():
     port.send("kept")
     await asyncio.wait([task])
     assert await receiver.recv() == "kept"
+
+
+async def test_a_dropped_receive_swallows_nothing():
+    port, receiver = Channel.open()
+    receiver.recv()
+    await asyncio.wait([receiver.recv()], timeout=0.01)
+    port.send("kept")
+    assert await receiver.recv() == "kept"
+
+    heard = asyncio.Queue()
+    receiver.recv().add_done_callback(heard.put_nowait)
+    port.send("for the callback")
+    assert (await heard.get()).result() == "for the callback"
 
 
 def test_explicit_response_ports(procs):

@@ -31,6 +31,7 @@ _HOST_MESH = _actor("HostMesh this_host this_proc default_bootstrap_cmd")
 _BINDINGS = "monarch._rust_bindings.monarch_hyperactor"
 
 ALIASES: dict[str, dict[str, str]] = {
+    "monarch.actor.config": {"*": "monarch.config"},
     "monarch.actor_mesh": _ACTOR_MESH,
     "monarch.proc_mesh": _PROC_MESH,
     "monarch.future": _FUTURE,

@@ -13,7 +13,7 @@ from monarch._core.actors.payload import pack_arguments, pack_value
 from monarch._core.actors.replies import Target, request
 from monarch._core.futures.callbacks import run_later
 from monarch._core.futures.future import Future, Promise
-from monarch._core.meshes.actor_mesh import ABSENT, name_and_class
+from monarch._core.meshes.actor_mesh import ABSENT, name_and_class, spawn_actors
 from monarch._core.meshes.placement import Placement
 from monarch._core.runtime import slot, wire
 from monarch._core.runtime.link import Link
@@ -42,7 +42,9 @@ def get_or_spawn_controller(
     target = Target(
         "", "client", "get_or_spawn_controller", Placement.at(runtime.client), Shape.of({})
     )
-    flags, body, buffers = pack_arguments(None, name, (name, cls, *args), kwargs)
+    flags, body, buffers = pack_arguments(
+        None, name, (name, cls, *args), kwargs, leading=("the name", "the class")
+    )
     return request(runtime.links.to(runtime.client), target, wire.ASK, flags, 0, b"", body, buffers)
 
 
@@ -66,6 +68,9 @@ def _controller(name: str, cls: Any, /, *args: Any, **kwargs: Any) -> Any:
         for owned in list(root._children.values()):
             if owned.controller_name == name and not owned.is_stopping:
                 return owned.mesh
-        mesh = root.proc.spawn(name, cls, *args, **kwargs)
+        proc = root.proc
+        proc._check_running()
+        # TorchStore's controller has both `def` and `async def` endpoints.
+        mesh: Any = spawn_actors(proc, name, cls, args, kwargs, allow_mixed=True)
         mesh._owned.controller_name = name
         return mesh

@@ -22,7 +22,7 @@ from monarch._core import settings
 from monarch._core.actors.context import Instance, current_message
 from monarch._core.actors.delivery import Delivery, IncomingCall, ReplyPort
 from monarch._core.actors.errors import ActorError, error_text, format_error, pack_error
-from monarch._core.actors.payload import NO_KEYWORDS, pack_value, split_extras
+from monarch._core.actors.payload import NO_KEYWORDS, pack_value, split_extras, unpack_arguments
 from monarch._core.actors.ports import Port
 from monarch._core.futures.future import Future, Promise
 from monarch._core.meshes.placement import Placement
@@ -32,7 +32,7 @@ from monarch._core.runtime.wire import ONE_WAY, PLAIN
 from monarch._core.shape import Shape, Slice
 from monarch._core.supervision.deadlock import DeadlockWatch
 from monarch._core.supervision.failure import MeshFailure, UndeliverableMessage
-from monarch.transport import REPLY, Buffers, Frame, loads
+from monarch.transport import REPLY, Buffers, Frame
 
 if TYPE_CHECKING:
     from monarch._core.runtime.runtime import Runtime
@@ -199,7 +199,7 @@ class Cell(Instance):
         return Delivery(self.owner, frame, buffers, None)  # type: ignore[arg-type]
 
     def construct(self, creation: Delivery) -> None:
-        (cls, *args), kwargs = loads(creation.body, creation.buffers)
+        (cls, *args), kwargs = unpack_arguments(creation.body, creation.buffers)
         creation.body, creation.buffers = b"", None
         self.actor = cls(*args, **kwargs)
         self.announce_start()
@@ -217,7 +217,7 @@ class Cell(Instance):
         if delivery.flags & PLAIN:
             args, kwargs = pickle.loads(body)
         else:
-            args, kwargs = loads(body, buffers) if body or buffers else ((), None)
+            args, kwargs = unpack_arguments(body, buffers) if body or buffers else ((), None)
         _, name, explicit_port, _ = delivery.route
         if explicit_port:
             args = (self._response_port(delivery), *args)

@@ -109,9 +109,13 @@ class _Marker:
         return self._mark(method, options)
 
     def _mark(self, method: Any, options: EndpointOptions) -> Any:
+        if isinstance(method, staticmethod | classmethod):
+            self._mark(method.__func__, options)
+            return method
         if not callable(method):
             raise TypeError(f"@{self.__name__} goes on a method, not on {method!r}.")
-        if options.concurrent and hasattr(method, MARK):
+        earlier = getattr(method, MARK, None)
+        if earlier is not None and (options.concurrent or earlier.concurrent):
             raise ValueError(
                 f"@concurrent_endpoint replaces @endpoint on {method.__name__}; use only one."
             )

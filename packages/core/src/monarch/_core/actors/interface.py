@@ -37,17 +37,23 @@ def describe(cls: Any, allow_mixed: bool) -> Interface:
     kinds: dict[bool, list[str]] = {True: [], False: []}
     bases = [base for base in reversed(cls.__mro__) if base not in (object, Actor)]
     members = {name: m for base in bases for name, m in vars(base).items()}
+    blocking: list[str] = []
     for name, member in members.items():
-        options = vars(member).get(MARK) if hasattr(member, "__dict__") else None
+        function = member.__func__ if isinstance(member, staticmethod | classmethod) else member
+        options = vars(function).get(MARK) if hasattr(function, "__dict__") else None
         if options is not None:
-            kinds[inspect.iscoroutinefunction(member)].append(name)
-        elif not inspect.isfunction(member) or (name.startswith("__") and name != "__init__"):
+            kinds[inspect.iscoroutinefunction(function)].append(name)
+            # A plain wrapper around an `async def` hands its coroutine on, so it suits both kinds.
+            if not any(map(inspect.iscoroutinefunction, (function, inspect.unwrap(function)))):
+                blocking.append(name)
+        elif not inspect.isfunction(function) or (name.startswith("__") and name != "__init__"):
             continue
-        methods[name] = Method(_parameters(member), options)
-    if kinds[True] and kinds[False] and not allow_mixed:
+        methods[name] = Method(_parameters(function, isinstance(member, staticmethod)), options)
+    if kinds[True] and blocking and not allow_mixed:
         raise ValueError(
             f"{cls.__name__} mixes both async and sync endpoints (async: {kinds[True]}; sync: "
-            f"{kinds[False]}). A sync one would block the event loop: make them all one kind."
+            f"{blocking}). A sync one would block the event loop: make them all one kind, or "
+            "allow it with monarch.configure(interleave_async_endpoints=True)."
         )
     hooks = {
         name: inspect.iscoroutinefunction(members[name])
@@ -85,10 +91,11 @@ def check_arguments(
         raise TypeError(f"{what}({shown}) cannot take these arguments: {error}") from None
 
 
-def _parameters(function: Any) -> Parameters:
+def _parameters(function: Any, is_static: bool) -> Parameters:
     try:
         # A wrapper may take other arguments than what it wraps, so only its own are sure.
         parameters = inspect.signature(function, follow_wrapped=False).parameters.values()
     except (TypeError, ValueError):
         return None
-    return tuple((p.name, int(p.kind), p.default is not Parameter.empty) for p in parameters)
+    own = tuple((p.name, int(p.kind), p.default is not Parameter.empty) for p in parameters)
+    return (("_self", int(Parameter.POSITIONAL_ONLY), False), *own) if is_static else own

@@ -60,8 +60,13 @@ def pack_arguments(
     args: Sequence[Any],
     kwargs: Mapping[str, Any],
     extras: dict[str, Any] | None = None,
+    leading: tuple[str, ...] = (),
 ) -> Payload:
-    """Pickle a call's arguments. `name` is what is being called, for errors."""
+    """Pickle a call's arguments.
+
+    For errors, `name` is what is being called, and `leading` names those of `args` that come
+    before the user's own.
+    """
     if not extras:
         if not kwargs:
             if not args:
@@ -78,7 +83,7 @@ def pack_arguments(
         except Exception as error:
             if state[1] is not None and not isinstance(error, pickle.PicklingError | TypeError):
                 raise  # A plugin's refusal already explains itself.
-            raise _unsendable(name, args, kwargs, error) from None
+            raise _unsendable(name, leading, args, kwargs, error) from None
         extra_part = dumps(extras) if extras else None
     finally:
         _sending.state = outer
@@ -95,6 +100,14 @@ def pack_arguments(
     extra_body, extra_buffers = extra_part
     body = pickle.dumps((extra_body, len(extra_buffers or ()), body), 5)
     return EXTRAS, body, [*(extra_buffers or ()), *(buffers or ())]
+
+
+def unpack_arguments(body: bytes, buffers: Buffers) -> Any:
+    try:
+        return loads(body, buffers)
+    except Exception as error:
+        error.add_note(_while_unpickling("the message", error))
+        raise
 
 
 def split_extras(body: bytes, buffers: Buffers) -> tuple[dict[str, Any], bytes, Buffers]:
@@ -128,8 +141,19 @@ def unpack_outcome(flags: int, body: bytes, buffers: Buffers) -> Outcome:
     try:
         return VALUE, unpack_value(flags, body, buffers)
     except Exception as error:
-        error.add_note("This was raised while unpickling a value that another actor sent.")
+        error.add_note(_while_unpickling("a value that another actor sent", error))
         return ERROR, error
+
+
+def _while_unpickling(what: str, error: Exception) -> str:
+    note = f"This was raised while unpickling {what}."
+    if isinstance(error, ModuleNotFoundError):
+        note += (
+            " Code from a module travels by name, and a proc has the sys.path that its spawner had"
+            " at spawn_procs. Make the module importable here, or send it by value with"
+            " cloudpickle.register_pickle_by_value(module)."
+        )
+    return note
 
 
 def _check_size(buffers: list[memoryview]) -> None:
@@ -142,9 +166,14 @@ def _check_size(buffers: list[memoryview]) -> None:
 
 
 def _unsendable(
-    name: str, args: Sequence[Any], kwargs: Mapping[str, Any], error: Exception
+    name: str,
+    leading: tuple[str, ...],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    error: Exception,
 ) -> TypeError:
-    named = [*((f"args[{i}]", arg) for i, arg in enumerate(args)), *kwargs.items()]
+    labels = [*leading, *(f"args[{i}]" for i in range(len(args) - len(leading)))]
+    named = [*zip(labels, args, strict=True), *kwargs.items()]
     part = next(filter(None, (transport.unpicklable_part(arg, key) for key, arg in named)), None)
     return TypeError(
         f"Cannot send the arguments of {name}, because {part or 'one of them'} cannot be pickled "

@@ -9,9 +9,10 @@ import asyncio
 import marshal
 import os
 from collections import deque
+from collections.abc import Callable
 from threading import RLock
 from typing import Any, Generic, TypeVar
-from weakref import WeakValueDictionary
+from weakref import WeakValueDictionary, ref
 
 from monarch._core.actors.context import current_instance, current_message
 from monarch._core.actors.errors import error_text, pack_error
@@ -101,13 +102,16 @@ class _Inbox:
         self.once = once
         self.lock = RLock()
         self.messages: deque[Any] = deque()
-        self.waiting: deque[_Received[Any]] = deque()
+        self.waiting: deque[ref[_Received[Any]]] = deque()
+        """Weakly held, so that a future which was dropped takes no message."""
+        self.watched: set[_Received[Any]] = set()
+        """Those with a waiter or a callback, which may be all that refers to them."""
 
     def put(self, message: Any, *, first: bool = False) -> None:
         with self.lock:
             while self.waiting:
-                future = self.waiting.popleft()
-                if not future.done():
+                future = self.waiting.popleft()()
+                if future is not None and not future.done():
                     future.take(message)
                     return
             (self.messages.appendleft if first else self.messages.append)(message)
@@ -125,6 +129,7 @@ class _Received(Future[T]):
 
     def take(self, message: Any) -> None:
         self._message = message
+        self._inbox.watched.discard(self)
         if isinstance(message, BaseException):
             self._fail(message)
         else:
@@ -143,7 +148,24 @@ class _Received(Future[T]):
                 if self._inbox.messages:
                     self.take(self._inbox.messages.popleft())
                 else:
-                    self._inbox.waiting.append(self)
+                    waiting = self._inbox.waiting
+                    while waiting and waiting[-1]() is None:
+                        waiting.pop()
+                    waiting.append(ref(self))
+
+    def _add_waker(self, wake: Callable[[], object]) -> None:
+        with self._inbox.lock:
+            self._inbox.watched.add(self)
+            super()._add_waker(wake)
+
+    def _remove_waker(self, wake: Callable[[], object]) -> None:
+        with self._inbox.lock:
+            super()._remove_waker(wake)
+            if not self._wakers:
+                self._inbox.watched.discard(self)
+
+    def _on_cancel(self) -> None:
+        self._inbox.watched.discard(self)
 
     def _on_give_up(self) -> None:
         with self._inbox.lock:
@@ -151,7 +173,7 @@ class _Received(Future[T]):
                 return
             if self._outcome is None:
                 self._in_line = False
-                self._inbox.waiting.remove(self)
+                self._inbox.waiting.remove(ref(self))
             elif self._message is not None:
                 message, self._message = self._message, None
                 if self._unread is not None:

@@ -168,10 +168,12 @@ def spawn_actors(
     args: Sequence[Any],
     kwargs: Mapping[str, Any],
     is_service: bool = False,
+    allow_mixed: bool = False,
 ) -> ActorMesh[Any]:
     name = str.__str__(name)  # Not an enum's member, which cannot travel in a route.
     classic = procs._classic and not is_service
-    interface = describe(cls, allow_mixed=classic)
+    interleave = classic or (settings.get("interleave_async_endpoints") and not is_service)
+    interface = describe(cls, allow_mixed or interleave)
     constructor = interface.methods.get("__init__")
     parameters = (("self", 1, False),) if constructor is None else constructor.parameters
     if constructor is not None or cls.__init__ is object.__init__:
@@ -181,8 +183,9 @@ def spawn_actors(
     mesh._procs = procs
     for hook in hooks.before_send:
         hook(mesh)
-    payload = pack_arguments(mesh, interface.class_name, (cls, *args), kwargs)
-    interleave = classic or (settings.get("interleave_async_endpoints") and not is_service)
+    payload = pack_arguments(
+        mesh, interface.class_name, (cls, *args), kwargs, leading=(interface.class_name,)
+    )
     mesh._owned = OwnedActors(current_instance(), mesh, payload, interleave)
     vars(mesh).update(_class=cls, _proc_mesh=procs)  # Programs written for Monarch read these.
     return mesh
