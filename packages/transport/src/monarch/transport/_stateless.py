@@ -101,7 +101,7 @@ def reduce_once(cls: type, pickle_into: Callable[[type, Seal], bytes]) -> tuple[
     if cls in _seals:
         seal = _seals[cls]
         if seal is None or seal.is_current():
-            return seal and seal.reduced
+            return None if seal is None else seal.reduced
     if len(_seals) >= _MAX_CLASSES:
         _seals.clear()
     seal = Seal()

@@ -50,9 +50,9 @@ class AsyncCell(Cell):
             self._cancel_soon(delivery)
         return delivery
 
-    def awaited_by(self, delivery: Delivery) -> list[Future[Any]]:
+    def awaited_by(self, delivery: Delivery | None) -> list[Future[Any]]:
         futures = super().awaited_by(delivery)
-        left: list[Any] = [self._tasks.get(delivery)]
+        left: list[Any] = [] if delivery is None else [self._tasks.get(delivery)]
         while left:
             waiter = left.pop()
             if isinstance(waiter, asyncio.Task):

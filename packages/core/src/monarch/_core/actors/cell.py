@@ -172,7 +172,7 @@ class Cell(Instance):
         except IndexError:
             pass  # Already announced.
 
-    def awaited_by(self, delivery: Delivery) -> list[Future[Any]]:
+    def awaited_by(self, delivery: Delivery | None) -> list[Future[Any]]:
         """Return futures without which the message cannot end. Some may be done already."""
         blocked = self._blocked
         future = blocked[1]() if blocked is not None and blocked[0] is delivery else None

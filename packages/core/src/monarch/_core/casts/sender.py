@@ -106,12 +106,17 @@ class Sender:
             count = len(stream.placement.hosts) * stream.placement.per_host
             self._on_gone(stream.id, range(count), *loss, True)
 
+    def forget(self, uid: str) -> None:
+        """No rank of this proc mesh will be restarted."""
+        self._fallen.pop(uid, None)
+
     def close_if_over(self, stream: Outbound) -> None:
-        if stream.is_over and self._by_id.pop(stream.id, None):
+        if stream.is_over and stream.id in self._by_id:
+            del self._by_id[stream.id]
             uid = stream.placement.uid
             del self._by_mesh[uid]
             if all(loss.expected for loss in stream.fallen.values()):
-                del self._fallen[uid]
+                self.forget(uid)
             self._runtime.control.send(("cast_close", stream.id))
 
     def _open(self, placement: Placement) -> Outbound | None:

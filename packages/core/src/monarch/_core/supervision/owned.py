@@ -270,6 +270,10 @@ class OwnedProcs(Owned):
     def is_classic(self) -> bool:
         return self.mesh is not None and bool(self.mesh._classic)
 
+    def forget(self) -> None:
+        self.runtime.casts.forget(self.uid)
+        super().forget()
+
     def open_monitor(self) -> Future[Monitor]:
         if self.monitor is not None:
             raise RuntimeError("The user has already registered a monitor for this proc mesh.")
