@@ -317,6 +317,7 @@ def test_stacks_single_out_a_rank_that_holds_the_gil(actors, blocked):
     eventually(lambda: list((groups_of("grid") or {}).items()) == expected)
     shown = command("stacks")
     assert shown.returncode == 0
+    assert "in hold_the_gil" in shown.stdout  # Looking did not interrupt its read.
     assert "grid ranks 0-2:" in shown.stdout
     assert "os.read(descriptor, 1)" in shown.stdout
 

@@ -84,3 +84,48 @@ def test_an_actor_in_the_controller_and_an_exit_while_paused(run_script):
 def test_breakpoints_can_be_switched_off(run_script):
     program = PROGRAM + "\n    this_host().spawn_procs().spawn('w', Worker).work.call_one().get()"
     assert run_script(program, env={"PYTHONBREAKPOINT": "0"}).stderr == ""
+
+
+def test_stacks_show_waiting_tasks_and_leave_system_calls_alone(run_script, tmp_path):
+    done = run_script(
+        f"""
+    import ctypes, os
+    from monarch.actor import Actor, Channel, endpoint, this_host
+    from monarch.debugger import stacks
+
+    class Reader(Actor):
+        @endpoint
+        def read(self, fifo):
+            descriptor, byte = os.open(fifo, os.O_RDWR), ctypes.create_string_buffer(1)
+            return read_in_c(ctypes.CDLL(None).read, descriptor, byte)
+
+    def read_in_c(read, descriptor, byte):
+        return read(descriptor, byte, 1)
+
+    class Waiter(Actor):
+        @endpoint
+        async def wait_for_word(self, port):
+            mine, release = Channel.open()
+            port.send(mine)
+            await release.recv()
+
+    def functions():
+        threads = [thread for group in stacks() for thread in group.threads]
+        return {{frame.function for thread in threads for frame in thread}}
+
+    fifo = {str(tmp_path / "fifo")!r}
+    os.mkfifo(fifo)
+    reading = this_host().spawn_procs().spawn("reader", Reader).read.call_one(fifo)
+    port, ports = Channel.open()
+    waiting = this_host().spawn_procs().spawn("waiter", Waiter).wait_for_word.call_one(port)
+    while not functions() >= {{"read_in_c", "wait_for_word"}}:
+        pass
+    assert "read_in_c" in functions()
+    with open(fifo, "w") as file:
+        file.write("x")
+    ports.recv().get().send(None)
+    waiting.get()
+    print(reading.get())
+    """
+    )
+    assert done.stdout == "1\n"

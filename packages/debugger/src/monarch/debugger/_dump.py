@@ -1,6 +1,6 @@
 """Read the Python stacks of procs on this host, whoever holds their GIL.
 
-A proc is first asked by a signal that Python handles, which is quick, safe and shows waiting
+A proc is first asked through a pipe to one of its threads, which is quick, safe and shows waiting
 asyncio tasks. If the GIL is held, py-spy is used where it is installed and allowed to attach.
 Failing that, faulthandler writes the stacks. It comes last because it reads frames without the
 GIL, which can crash a proc whose Python code is running.
@@ -23,7 +23,7 @@ from contextlib import suppress
 from io import FileIO
 
 from monarch.debugger._frames import Frame, Stack, tidy
-from monarch.debugger._hooks import ASK_SIGNAL, FORCE_SIGNAL, STACK_FILE
+from monarch.debugger._hooks import FORCE_SIGNAL, STACK_FILE
 
 _ANSWER = re.compile(rb"^\[.*\]\n", re.MULTILINE)
 _FRAME = re.compile(r'  File "(.*)", line (\d+|\?\?\?) in (.*)')
@@ -58,11 +58,11 @@ def _read(pid: int, timeout: float) -> list[Stack]:
         if stacks := by_py_spy(pid, timeout):
             return stacks
         raise OSError("the proc is still starting, or its host lacks the debugger package")
-    path, ending = found
+    path, pipe, ending = found
     with open(path, "r+b", buffering=0) as file:
         fcntl.flock(file, fcntl.LOCK_EX)
         return (
-            _by_asking(pid, file, min(_GIL_PATIENCE, timeout))
+            _by_asking(pipe, file, min(_GIL_PATIENCE, timeout))
             or by_py_spy(pid, timeout)
             or _by_faulthandler(pid, file, ending, timeout)
         )
@@ -94,28 +94,29 @@ def by_py_spy(pid: int, timeout: float) -> list[Stack] | None:
         return None  # Most often ptrace is forbidden, as in many containers.
 
 
-def _stack_file(pid: int) -> tuple[str, bytes] | None:
-    """Find the file the proc's hook made. Without one, a signal would kill the process."""
+def _stack_file(pid: int) -> tuple[str, str, bytes] | None:
+    """Find the file and the pipe that the proc's hook made, and how a forced dump ends."""
     for descriptor in os.listdir(f"/proc/{pid}/fd"):
         path = f"/proc/{pid}/fd/{descriptor}"
         with suppress(FileNotFoundError):
-            _, found, ending = os.readlink(path).partition(f"memfd:{STACK_FILE}")
-            if found and _catches_signals(pid):
-                return path, ending.removesuffix(" (deleted)").encode() + b"\n"
+            _, found, name = os.readlink(path).partition(f"memfd:{STACK_FILE}")
+            if found and _catches_signal(pid):
+                pipe, _, ending = name.removesuffix(" (deleted)").partition(":")
+                return path, f"/proc/{pid}/fd/{pipe}", f"{ending}\n".encode()
     return None
 
 
-def _catches_signals(pid: int) -> bool:
+def _catches_signal(pid: int) -> bool:
+    """Until it does, the signal would kill the process."""
     with open(f"/proc/{pid}/status") as status:
         caught = re.search(r"SigCgt:\s*(\w+)", status.read())
-    return caught is None or all(
-        int(caught[1], 16) >> (number - 1) & 1 for number in (ASK_SIGNAL, FORCE_SIGNAL)
-    )
+    return caught is None or bool(int(caught[1], 16) >> (FORCE_SIGNAL - 1) & 1)
 
 
-def _by_asking(pid: int, file: FileIO, timeout: float) -> list[Stack] | None:
+def _by_asking(pipe: str, file: FileIO, timeout: float) -> list[Stack] | None:
     file.truncate(0)
-    os.kill(pid, ASK_SIGNAL)
+    with open(os.open(pipe, os.O_WRONLY | os.O_NONBLOCK), "wb", buffering=0) as requests:
+        requests.write(b"?")
     text, deadline = b"", time.monotonic() + timeout
     while not (answer := _ANSWER.search(text)):
         if time.monotonic() > deadline:

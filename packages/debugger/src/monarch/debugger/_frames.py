@@ -1,6 +1,6 @@
 """Take this process's own stacks, and trim anyone's to the program's frames.
 
-Threading: any thread, or a signal handler.
+Threading: any thread.
 """
 
 from __future__ import annotations
@@ -30,13 +30,12 @@ Stack = tuple[Frame, ...]
 """One thread or waiting asyncio task, outermost frame first."""
 
 
-def own_stacks(instead_of_ours: FrameType | None = None) -> list[Stack]:
-    """Return the other threads and all waiting tasks. A signal handler passes its frame."""
-    innermost = {**sys._current_frames(), threading.get_ident(): instead_of_ours}
+def own_stacks() -> list[Stack]:
+    """Return the other threads and all waiting tasks."""
     threads = [
         [frame for frame, _ in traceback.walk_stack(last)][::-1]
-        for last in innermost.values()
-        if last is not None
+        for thread, last in sys._current_frames().items()
+        if thread != threading.get_ident()
     ]
     tasks = [list(_awaiting(task.get_coro())) for frames in threads for task in _tasks(frames)]
     return [

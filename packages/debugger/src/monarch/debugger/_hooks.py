@@ -4,11 +4,12 @@
 and `PYTHONBREAKPOINT` keeps its meaning.
 
 Threading: `prepare_proc` runs once, on a new proc's main thread. The hooks run on
-the thread that hits a breakpoint or fails.
+the thread that hits a breakpoint or fails. One thread sleeps until stacks are asked for.
 """
 
 from __future__ import annotations
 
+import _thread
 import faulthandler
 import fcntl
 import os
@@ -16,10 +17,9 @@ import signal
 import sys
 from contextlib import suppress
 from importlib.machinery import ModuleSpec, PathFinder
-from types import FrameType, ModuleType
+from types import ModuleType
 from typing import Any
 
-ASK_SIGNAL = signal.SIGRTMIN + 4
 FORCE_SIGNAL = signal.SIGRTMIN + 5
 STACK_FILE = "monarch-stacks:"
 
@@ -29,7 +29,7 @@ _installed = False
 def prepare_proc() -> None:
     """The `monarch.proc_hooks` entry."""
     relay_breakpoints(in_proc=True)
-    _answer_stack_signals()
+    _offer_stacks()
 
 
 def relay_breakpoints(*, in_proc: bool) -> None:
@@ -90,23 +90,27 @@ def _on_failure(error: BaseException) -> None:
         _pdb.post_mortem(error, always)
 
 
-def _answer_stack_signals() -> None:
-    """Have signals write all stacks, with or without the GIL, to a file found through /proc."""
+def _offer_stacks() -> None:
+    """Write all stacks on request, with or without the GIL, to a file found through /proc."""
     root = sys._getframe()
     while root.f_back is not None:
         root = root.f_back
+    requests, _ = os.pipe()  # The write end stays open, so that a read waits.
     # The main thread is written last, so its outermost frame tells a reader the dump is whole.
-    file = os.memfd_create(f"{STACK_FILE}line {root.f_lineno} in {root.f_code.co_name}")
+    file = os.memfd_create(f"{STACK_FILE}{requests}:line {root.f_lineno} in {root.f_code.co_name}")
     fcntl.fcntl(file, fcntl.F_SETFL, os.O_APPEND)
-
-    def write_stacks(number: int, frame: FrameType | None) -> None:
-        # An error here would land in the main thread. Unanswered, the reader tries another way.
-        with suppress(Exception):
-            import json
-
-            from monarch.debugger._frames import own_stacks
-
-            os.write(file, f"\n{json.dumps(own_stacks(frame))}\n".encode())
-
-    signal.signal(ASK_SIGNAL, write_stacks)
     faulthandler.register(FORCE_SIGNAL, file, all_threads=True)
+    # Not a Python signal handler: that would wait for a collective on the main thread to
+    # return, and would make a system call in the program's C code fail with EINTR.
+    _thread.start_new_thread(_answer_requests, (requests, file))
+
+
+def _answer_requests(requests: int, file: int) -> None:
+    with suppress(OSError):  # The program closed the pipe.
+        while os.read(requests, 4096):
+            with suppress(Exception):  # Unanswered, the reader tries another way.
+                import json
+
+                from monarch.debugger._frames import own_stacks
+
+                os.write(file, f"\n{json.dumps(own_stacks())}\n".encode())
