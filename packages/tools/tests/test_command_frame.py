@@ -98,7 +98,7 @@ def test_contexts(monarch):
     assert os.readlink(".monarch/job_state.pkl") == "big/state.pkl"
     assert monarch("kill")[:2] == (0, "Context big has no job\n")
     assert monarch("context", "rm", "big")[1] == "* default\n"
-    for words in ("use", "big"), ("create", "../up"), ("create",):
+    for words in ("use", "big"), ("create", "../up"), ("create", "batch"), ("create",):
         assert monarch("context", *words)[0] == 1
 
 
@@ -110,6 +110,9 @@ def test_contexts(monarch):
         (["exec", "--point", "", "true"], "whole numbers"),
         (["worker", "--port", "99999"], "from 0 to 65535"),
         (["run", "--nnodes", "two", "a.py"], "MIN:MAX"),
+        (["run", "--node_rank=1", "a.py"], "once, not on each host"),
+        (["run", "--tee=3", "a.py"], "monarch run: error: unrecognized arguments: --tee=3"),
+        (["ps", "--timeout", "nan"], "positive number of seconds"),
     ],
 )
 def test_a_bad_value_is_a_usage_error(monarch, words, message):

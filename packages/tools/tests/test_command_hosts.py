@@ -146,11 +146,14 @@ def test_one_failing_rank_ends_the_run(monarch, tmp_path):
 
 
 def test_torchruns_options(monarch, tmp_path):
-    line = 'printf "$WORD $MASTER_PORT"; exit $((1 - TORCHELASTIC_RESTART_COUNT))'
+    line = (
+        'printf "$WORD $MASTER_PORT $TORCHELASTIC_RUN_ID"; exit $((1 - TORCHELASTIC_RESTART_COUNT))'
+    )
     words = "--standalone", "--nnodes=1:4", "--nproc_per_node=1", "--master-port=7", "--no-python"
+    words += "--node_rank=0", "--rdzv_backend", "c10d", "--rdzv-endpoint=localhost:0", "--rdzv-id=x"
     done = monarch("run", "--json", *words, "--max-restarts=5", "-eWORD=a b", "sh", "-c", line)
     *output, last = done.stdout.splitlines()
-    assert "".join(output) == "a b 7" * 2
+    assert "".join(output) == "a b 7 x" * 2
     assert json.loads(last) == {"ranks": 1, "exit_code": 0, "failed": None, "restarts": 1}
     assert "--nnodes does not allow" in monarch("run", "--nnodes=2", "-m", "a", status=1).stderr
 

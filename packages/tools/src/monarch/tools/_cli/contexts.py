@@ -27,13 +27,15 @@ HELP = "keep several jobs for one project, and switch between them"
 _ROOT = Path(".monarch")
 _LINK = _ROOT / "job_state.pkl"
 _DEFAULT = "default"
+# What else lives in `.monarch`, which for a project in the home directory is `~/.monarch`.
+_TAKEN = ("batch", "job_state", "logs", "secret", "servers")
 
 
 def _folder(name: str) -> Path:
-    if not re.fullmatch(r"\w[\w. -]*", name) or name == "logs" or name.startswith(_LINK.stem):
+    if not re.fullmatch(r"\w[\w. -]*", name) or name in _TAKEN or name.startswith(_LINK.stem):
         raise ValueError(
             f"{name!r} cannot name a context. Use letters, digits, '-', '.' and '_'; "
-            "'logs' and 'job_state' are taken."
+            f"{', '.join(_TAKEN)} are taken."
         )
     return _ROOT / name
 

@@ -40,6 +40,7 @@ class Command(Protocol):
 def _add(subparsers: Any, entry: EntryPoint) -> None:
     parser = subparsers.add_parser(entry.name, help="", **_PARSER_OPTIONS)
     _add_common_options(parser)
+    parser.set_defaults(_refuse=parser.error)
     try:
         command = load_command(entry)
     except (Exception, SystemExit) as error:
@@ -105,7 +106,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = _parser(words[0] if words else None)
     args, unknown = parser.parse_known_args(words)
     if unknown and "_broken" not in args:
-        parser.error(f"unrecognized arguments: {' '.join(unknown)}")
+        getattr(args, "_refuse", parser.error)(f"unrecognized arguments: {' '.join(unknown)}")
     if args._name is None:
         parser.print_help()
         sys.exit(1)

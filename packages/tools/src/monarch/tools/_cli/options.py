@@ -1,6 +1,8 @@
 """Read the values of options. A bad one is a usage error, which exits with 2."""
 
 import argparse
+import contextlib
+import math
 from collections.abc import Callable
 
 
@@ -15,6 +17,13 @@ def whole_number(lowest: int, highest: int | None = None) -> Callable[[str], int
 
 
 port = whole_number(0, 65535)
+
+
+def seconds(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 < float(text) < math.inf:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"expected a positive number of seconds, got {text!r}")
 
 
 def dimensions(text: str) -> dict[str, int]:

@@ -7,6 +7,7 @@ import shlex
 import time
 from typing import Any
 
+from monarch.tools._cli import options
 from monarch.tools._cli.output import note, show, size, table
 
 HELP = "list running programs: their meshes, ranks, memory, queues and current endpoints"
@@ -15,7 +16,10 @@ HELP = "list running programs: their meshes, ranks, memory, queues and current e
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--pid", type=int, help="only the controller with this pid")
     parser.add_argument(
-        "--timeout", type=float, default=5.0, help="seconds to wait for procs (default: 5)"
+        "--timeout",
+        type=options.seconds,
+        default=5.0,
+        help="seconds to wait for procs (default: 5)",
     )
 
 

@@ -19,6 +19,10 @@ if TYPE_CHECKING:
 
 HELP = "run an unchanged torchrun script on N procs of each host"
 
+_ONCE = (
+    "Run this command once, not on each host, and name the hosts with --hosts, --workers or --job."
+)
+
 
 def _count(text: str) -> int | str:
     return text if text in ("gpu", "cpu", "auto") else options.whole_number(1)(text)
@@ -28,6 +32,12 @@ def _host_range(text: str) -> range:
     if not (match := re.fullmatch(r"([0-9]+)(?::([0-9]+))?", text)):
         raise argparse.ArgumentTypeError(f"expected N or MIN:MAX, got {text!r}")
     return range(int(match[1]), int(match[2] or match[1]) + 1)
+
+
+def _node_rank(text: str) -> int:
+    if text.strip() != "0":
+        raise argparse.ArgumentTypeError(f"expected 0, got {text!r}. {_ONCE}")
+    return 0
 
 
 def _spellings(name: str) -> list[str]:
@@ -68,7 +78,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         *_spellings("master-port"), type=options.port, metavar="PORT", help="default: a free one"
     )
     group.add_argument("--nnodes", type=_host_range, metavar="N", help="insist on N hosts")
+    group.add_argument(*_spellings("rdzv-id"), metavar="ID", help="becomes TORCHELASTIC_RUN_ID")
     group.add_argument("--standalone", action="store_true", help="has no effect")
+    for name in ("rdzv-backend", "rdzv-endpoint", "rdzv-conf", "monitor-interval"):
+        group.add_argument(*_spellings(name), metavar="X", help="has no effect")
+    group.add_argument(*_spellings("node-rank"), type=_node_rank, metavar="0", help="only 0")
     parser.add_argument("script", metavar="SCRIPT", help="a path that every host can read")
     parser.add_argument("arguments", nargs=argparse.REMAINDER, help="passed to the script")
 
@@ -113,7 +127,7 @@ def _hosts(args: argparse.Namespace) -> Iterator[HostMesh]:
 def _environment(args: argparse.Namespace) -> dict[str, str]:
     chosen = {"MASTER_ADDR": args.master_addr, "MASTER_PORT": args.master_port}
     return {
-        "TORCHELASTIC_RUN_ID": uuid.uuid4().hex,
+        "TORCHELASTIC_RUN_ID": args.rdzv_id or uuid.uuid4().hex,
         "TORCHELASTIC_MAX_RESTARTS": str(args.max_restarts),
         **{name: str(value) for name, value in chosen.items() if value},
         **dict(args.env),
@@ -127,8 +141,7 @@ def run(args: argparse.Namespace) -> int:
     with unwinding_on_signals(), _hosts(args) as hosts:
         if args.nnodes is not None and len(hosts) not in args.nnodes:
             raise ValueError(
-                f"--nnodes does not allow the {len(hosts)} host(s) of this run. Run this command "
-                "once, not on each host, and name the hosts with --hosts, --workers or --job."
+                f"--nnodes does not allow the {len(hosts)} host(s) of this run. {_ONCE}"
             )
         count = ranks.count_devices(hosts, args.count) if type(args.count) is str else args.count
         for restarts in range(args.max_restarts + 1):
