@@ -16,7 +16,10 @@ class SlurmContract(JobContract):
                     meshes,
                     python_exe="/no-such/python" if broken else None,
                     job_name="it's | a \\"job\\" $(true)",
-                    slurm_args=["--comment=two words", "--export HOME,PATH,SLURM_CONF,TMPDIR"],
+                    slurm_args=[
+                        "--comment=two words",
+                        "--export HOME,PATH,SLURM_CONF,TMPDIR,OMP_NUM_THREADS,MKL_NUM_THREADS",
+                    ],
                     time_limit="30",
                 )
             """
@@ -34,6 +37,16 @@ class SlurmContract(JobContract):
             script.send_signal(signal.SIGINT)
             assert "KeyboardInterrupt" in script.stderr.read()
         assert not (folder / ".monarch/job_state.pkl").exists()
+        rig.wait_until_released()
+
+    def test_an_interrupt_during_the_submission_cancels_the_job(self, rig, run, folder):
+        (folder / "sbatch").write_text(
+            '#!/bin/sh\nid=$(PATH=${PATH#*:} sbatch "$@") && kill -TERM $PPID && echo $id\n'
+        )
+        (folder / "sbatch").chmod(0o755)
+        text = "SlurmJob({'hosts': 1}, partition='closed').state()"
+        done = run(text, check=False, PATH=f"{folder}:{rig.env['PATH']}")
+        assert done.returncode == 128 + signal.SIGTERM, done.stderr
         rig.wait_until_released()
 
     def test_refusals_timeouts_and_ended_jobs_are_explained(self, rig, run):

@@ -10,12 +10,15 @@ import os
 import re
 import shlex
 import subprocess
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
 from monarch.job._parsing import parse_hosts
+from monarch.job._waiting import say
 
 _TIMEOUT = 300.0
+_GRACE = 30.0
+_SUBMITTED = re.compile(r"^(?:Submitted batch job )?(\d+(?:;\S+)?)\s*$", re.M)
 _ENDED = {
     *("BOOT_FAIL", "CANCELLED", "COMPLETED", "COMPLETING", "DEADLINE", "FAILED", "NODE_FAIL"),
     *("OUT_OF_MEMORY", "PREEMPTED", "REVOKED", "SPECIAL_EXIT", "TIMEOUT"),
@@ -46,12 +49,21 @@ def submit(options: list[str], script: str, env: Mapping[str, str]) -> str:
     if "SLURM_JOB_ID" in inherited:
         inherited = {key: value for key, value in inherited.items() if not _INHERITED.match(key)}
     try:
-        output = _run(["sbatch", "--parsable", *options], script, {**inherited, **env})
+        output = _run(["sbatch", "--parsable", *options], script, {**inherited, **env}, _take_back)
     except SlurmError as error:
         raise RuntimeError(f"Failed to submit SLURM job: {error}") from None
-    if not (found := re.search(r"^(?:Submitted batch job )?(\d+(?:;\S+)?)\s*$", output, re.M)):
+    if not (found := _SUBMITTED.search(output)):
         raise RuntimeError(f"Failed to submit SLURM job: sbatch printed no job id: {output!r}")
     return found[1]
+
+
+def _take_back(sbatch: subprocess.Popen[str]) -> None:
+    """Cancel the job of an interrupted `sbatch`, whose request may be with Slurm already."""
+    try:
+        if found := _SUBMITTED.search(sbatch.communicate(timeout=_GRACE)[0]):
+            cancel(found[1])
+    except (subprocess.TimeoutExpired, SlurmError) as error:
+        say(f"a job may have been submitted; look for it with `squeue --me`. {error}")
 
 
 def status(job: str, name: str) -> Status | None:
@@ -107,27 +119,42 @@ def _split(job: str) -> tuple[str, list[str]]:
     return job_id, [f"--clusters={cluster}"] if cluster else []
 
 
-def _run(command: list[str], stdin: str = "", env: Mapping[str, str] | None = None) -> str:
+def _run(
+    command: list[str],
+    stdin: str = "",
+    env: Mapping[str, str] | None = None,
+    on_interrupt: Callable[[subprocess.Popen[str]], None] | None = None,
+) -> str:
     if env is None:
         # The user's defaults for these commands could hide the job or ask a question.
         defaults = ("SQUEUE_", "SINFO_", "SCANCEL_")
         env = {key: value for key, value in os.environ.items() if not key.startswith(defaults)}
     try:
-        done = subprocess.run(
+        process = subprocess.Popen(
             command,
-            input=stdin,
             env=env,
-            capture_output=True,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
             text=True,
             errors="replace",
-            timeout=_TIMEOUT,
+            start_new_session=on_interrupt is not None,  # Ctrl-C must not lose its answer.
         )
     except FileNotFoundError:
         raise SlurmError(
             f"`{command[0]}` is not on PATH. Run this on a login node of the cluster."
         ) from None
-    except subprocess.TimeoutExpired:
-        raise SlurmError(f"`{command[0]}` did not return in {_TIMEOUT:g} s.") from None
-    if done.returncode:
-        raise SlurmError(done.stderr.strip() or f"{command[0]} exited with {done.returncode}")
-    return done.stdout
+    with process:
+        try:
+            output, errors = process.communicate(stdin, _TIMEOUT)
+        except subprocess.TimeoutExpired:
+            raise SlurmError(f"`{command[0]}` did not return in {_TIMEOUT:g} s.") from None
+        except BaseException:
+            if on_interrupt is not None:
+                on_interrupt(process)
+            raise
+        finally:
+            process.kill()
+    if process.returncode:
+        raise SlurmError(errors.strip() or f"{command[0]} exited with {process.returncode}")
+    return output
