@@ -21,6 +21,10 @@ from rigs.namespaces import Network
 PATIENCE = 240
 ROOT = Path(__file__).resolve().parents[2]
 PATH = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"], "/usr/sbin", "/sbin"])
+# Each host takes every core for its own. Torch's threads then spin on each other, and on a busy
+# machine seconds of training become minutes.
+ONE_THREAD = {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
+ONE_THREAD_WORDS = [f"{name}={value}" for name, value in ONE_THREAD.items()]
 
 # Outlives a killed test run just long enough to tidy up after the hosts have gone.
 _JANITOR = """
@@ -83,6 +87,7 @@ class Rig:
                 "PATH": PATH,
                 "HOME": str(self.folder / "home"),
                 "TMPDIR": str(self.folder),
+                **ONE_THREAD,
             }
             self._daemons = {}
             self.network = self.client = None

@@ -2,7 +2,7 @@
 
 import shutil
 
-from rigs.cluster import PATH, Rig, require
+from rigs.cluster import ONE_THREAD_WORDS, PATH, Rig, require
 
 
 class Sshd(Rig):
@@ -23,7 +23,7 @@ class Sshd(Rig):
         server.write_text(
             f"HostKey {self.folder}/host\nAuthorizedKeysFile {self.folder}/user.pub\n"
             "StrictModes no\nPasswordAuthentication no\nPidFile none\n"
-            f"SetEnv HOME={self.env['HOME']} TMPDIR={self.folder}\n"
+            f"SetEnv HOME={self.env['HOME']} TMPDIR={self.folder} {' '.join(ONE_THREAD_WORDS)}\n"
         )
         (self.folder / "home/.bashrc").write_text("echo -n 'A login script that talks.'\n")
         for host in self.network.hosts[1:]:
