@@ -135,10 +135,10 @@ def test_attention_is_the_fused_kernel(simulate, device):
 def test_fetches_give_zeros_of_the_right_shape(simulate):
     simulate(2, 2)
     x = torch.ones(2, 3, device="cuda")
-    fetched, total = monarch.inspect(x), x.sum().item()
+    fetched, counts = monarch.inspect((x, x.long()))
     with monarch.no_mesh.activate():
         assert torch.equal(fetched, torch.zeros(2, 3))
-    assert total == 0
+        assert torch.equal(counts, torch.zeros(2, 3, dtype=torch.long))
 
 
 def test_mocked_cuda_gives_shapes_through_forward_and_backward():

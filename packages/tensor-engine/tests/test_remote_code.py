@@ -138,6 +138,8 @@ def test_results_are_conformed(mesh):
     assert shards(strided.view(6))[0] == [0, 3, 1, 4, 2, 5]
     exact = remote(lambda: torch.tensor([4]), propagate=lambda: torch.ones(1))()
     assert inspect(exact).dtype == torch.float32
+    scalar = remote(lambda: torch.tensor(4), propagate=lambda: torch.ones(1))()
+    assert shards(scalar) == [[4]] * 2
     undeclared = remote(lambda x: x, propagate=torch.empty_like)(x)
     x.zero_()
     assert inspect(undeclared.sum()).item() == 15

@@ -115,6 +115,7 @@ class Op(NamedTuple):
     mutates: tuple[int, ...] = ()  # positions in the operands
     single: bool = False  # the result is itself the only leaf
     default_dtype: torch.dtype = torch.float32  # `torch.get_default_dtype()` when issued
+    watched: Any = None  # see `Backend.computes`
 
 
 class Define(NamedTuple):
@@ -278,7 +279,9 @@ class Backend(Protocol):
 
         Such a backend gets each `Fetch` through `submit`, and is called from no flushing thread.
         It may have `value_of(ref)`, giving a CPU tensor to use in place of zeros or else None,
-        and `device_properties`, the answer to `torch.cuda.get_device_properties`.
+        and `device_properties`, the answer to `torch.cuda.get_device_properties`. If it has
+        `watch()`, that context is entered whenever a remote function runs on fake tensors, and
+        what it gives comes back as `Op.watched`.
         """
 
     def submit(self, batch: list[Command]) -> None:

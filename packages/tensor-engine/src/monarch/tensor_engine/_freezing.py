@@ -20,7 +20,7 @@ def _filled(at: int) -> Any:
     return _filling.get()[at]
 
 
-class _Freezer(cloudpickle.Pickler):
+class _Freezer(cloudpickle.Pickler):  # type: ignore[misc]
     is_held: Callable[[Any], bool]
     held: list[Any]
 

@@ -14,11 +14,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from .._hardware.costs import Kernel
 from .._hardware.spec import OpSample
-from .._stream.kernels import describe_op, spec_of
+from .._stream.watching import Watcher
 from .workloads import TrainingStep, workloads
 
 Clock = Callable[[], float]
@@ -74,7 +73,7 @@ def _time_ops(
 ) -> list[tuple[Kernel, float]]:
     """Describe the ops on a first run, which also warms up; then take each one's median time."""
     with torch.enable_grad():
-        with _Describe() as described:
+        with Watcher() as described:
             step()
         runs = []
         for _ in range(repeats):
@@ -111,27 +110,3 @@ class _Time(TorchDispatchMode):
         result, seconds = _timed(self._device, self._clock, op, args, kwargs or {})
         self.seconds.append(seconds)
         return result
-
-
-class _Describe(TorchDispatchMode):
-    def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self.kernels: list[Kernel] = []
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        result = op(*args, **kwargs)
-        taken = {tensor.untyped_storage().data_ptr() for tensor in _tensors((args, kwargs))}
-        created = [t for t in _tensors(result) if t.untyped_storage().data_ptr() not in taken]
-        written = [
-            value
-            for value, argument in zip(args, op._schema.arguments, strict=False)
-            if argument.alias_info is not None and argument.alias_info.is_write
-        ]
-        parts = tree_map_only(torch.Tensor, spec_of, (args, kwargs, created, _tensors(written)))
-        self.kernels.append(describe_op(op, *parts))
-        return result
-
-
-def _tensors(tree: Any) -> list[torch.Tensor]:
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]

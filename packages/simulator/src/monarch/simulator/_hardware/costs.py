@@ -22,8 +22,9 @@ _STAND_IN = "aten.mul"
 class Kernel(NamedTuple):
     """What one op asks of a device, whatever the hardware.
 
-    `kind` is "view" (no work), "compute", "attention", "host_copy" (between host and device) or
-    "opaque" (a function whose ops are unknown). `dtype` is the type the arithmetic is done in.
+    `kind` is "view" (no work), "compute", "attention", "host_copy" (between host and device),
+    "opaque" (its work is unknown) or "function" (it runs `parts`). `dtype` is the type the
+    arithmetic is done in.
     """
 
     op: str
@@ -33,6 +34,7 @@ class Kernel(NamedTuple):
     kind: str
     flops: float
     nbytes: float
+    parts: tuple[Kernel, ...] = ()
 
     @property
     def key(self) -> str:
@@ -61,6 +63,19 @@ class Costs:
             seconds = self._cache[kernel] = self._price(kernel)
         return seconds
 
+    def ideal(self, kernel: Kernel) -> float:
+        """The time that its FLOPs would take at the device's peak."""
+        own = kernel.flops / self.hardware.device.peak_flops(kernel.dtype)
+        return own + sum(map(self.ideal, kernel.parts))
+
+    def guessed(self, kernel: Kernel) -> set[str]:
+        """The ops in `kernel` whose work is unknown, and whose time was not stated or measured."""
+        if kernel.kind not in ("opaque", "function") or self.stated(kernel) is not None:
+            return set()
+        if kernel.kind == "opaque" and (kernel.op, kernel.dtype) not in self._samples:
+            return {kernel.op}
+        return {op for part in kernel.parts for op in self.guessed(part)}
+
     def transfer(self, kind: str, nbytes: float, span: Span) -> float:
         if span.ranks == 1:
             return self.kernel(Kernel("aten.copy_", "", "float32", "", "compute", 0, 2 * nbytes))
@@ -88,6 +103,8 @@ class Costs:
         stated = self.stated(kernel)
         if stated is not None:
             return stated
+        if kernel.kind == "function":
+            return sum(map(self.kernel, kernel.parts)) or self.launch
         device = self.hardware.device
         if kernel.kind == "view":
             # A real worker still has to dispatch it, which calibration times.

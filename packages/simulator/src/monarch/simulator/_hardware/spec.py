@@ -42,6 +42,8 @@ class Device:
         """The peak for `dtype`, or for the nearest wider type that the device lists."""
         if dtype.startswith("float8"):
             return self.flops.get("float8") or self.peak_flops("bfloat16")
+        if dtype == "int8":
+            return self.flops.get(dtype) or self.peak_flops("float8")
         if dtype == "float64":
             return self.flops.get(dtype) or self.flops["float32"] / 2
         return self.flops.get(dtype) or self.flops["float32"]

@@ -22,7 +22,7 @@ _STEPS = {cls.__name__: cls for cls in (Compute, Collective, Send, Mark, Wait, F
 _FIELDS: dict[str, Callable[[Any], Any]] = {
     "ranks": Ranks._make,
     "source": Ranks._make,
-    "kernel": Kernel._make,
+    "kernel": lambda row: _kernel(*row),
     "creates": lambda rows: tuple(map(Storage._make, rows)),
     "origin": lambda row: Origin(row[0], row[1], tuple(map(Frame._make, row[2])), row[3]),
 }
@@ -76,6 +76,11 @@ def _step(name: str, fields: Iterable[Any]) -> Step:
     pairs = zip(cls._fields, fields, strict=True)
     step: Step = cls(*(_FIELDS[key](value) if key in _FIELDS else value for key, value in pairs))
     return step
+
+
+def _kernel(*fields: Any) -> Kernel:
+    kernel = Kernel(*fields)
+    return kernel._replace(parts=tuple(_kernel(*part) for part in kernel.parts))
 
 
 def _read(path: str | os.PathLike[str]) -> dict[str, Any]:

@@ -57,9 +57,8 @@ class Timeline:
         kernel, stream, origin = step.kernel, step.stream, step.origin
         if seconds is None:
             seconds = self.costs.kernel(kernel)
-            if kernel.kind == "opaque" and self.costs.stated(kernel) is None:
-                self.opaque.add(kernel.op)
-        ideal = kernel.flops / self.hardware.device.peak_flops(kernel.dtype)
+            self.opaque |= self.costs.guessed(kernel)
+        ideal = self.costs.ideal(kernel)
         name, key = _labelled(kernel.op, origin), kernel.key
         for record in self.records.covering(step.ranks):
             start = self._now(record, stream)

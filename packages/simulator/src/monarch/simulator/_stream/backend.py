@@ -22,6 +22,7 @@ from .._model.steps import Collective, Compute, Free, Mark, Origin, Send, Step, 
 from .._model.timeline import Timeline
 from .._model.timing import RuntimeEstimator, TimingType
 from .translator import Translator
+from .watching import Watcher
 
 _TIMING_TYPES = {Collective: TimingType.REDUCE, Send: TimingType.SEND_TENSOR}
 
@@ -33,6 +34,7 @@ class SimulatedBackend:
     computes = False
     # Custom timings and the controller's clock apply from the moment a command is issued.
     batch_size = 1
+    watch = Watcher
 
     def __init__(
         self,

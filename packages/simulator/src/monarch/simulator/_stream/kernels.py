@@ -7,6 +7,7 @@ Threading: pure functions, apart from reading torch's TF32 switches.
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -22,6 +23,11 @@ _OVERWRITES = {"copy_", "fill_", "zero_", "normal_", "uniform_", "bernoulli_", "
 # These touch only as much of their first argument as they return, or are given.
 _GATHERS = {"embedding", "index", "index_select", "gather", "take", "nll_loss_forward"}
 _SCATTERS = {"index_put_", "index_add_", "index_copy_", "scatter_", "scatter_add_"}
+# Torch has no FLOP formula for these, and their arithmetic outweighs their bytes.
+_UNCOUNTED = re.compile(
+    r"linalg_(?!vector_norm|cross|check)|cholesky|triangular_solve|rnn|_fft_|dist_(for|back)ward"
+    r"|_trilinear|_weight_int|ctc_loss"
+)
 # The engine's own remote functions, which hide no work.
 _ENGINE_FUNCTIONS = {"rank", "torch.manual_seed", "torch.get_rng_state", "torch.set_rng_state"}
 
@@ -58,6 +64,8 @@ def describe_op(
         kind, flops = "attention", _attention_flops(named, backward=short.endswith("backward"))
     else:
         flops = _flops(op, args, kwargs, [*created, *mutated])
+        if not flops and (op.namespace not in ("aten", "prims") or _UNCOUNTED.search(short)):
+            kind = "opaque"
     if (
         flops
         and dtype == "float32"
@@ -76,14 +84,20 @@ def describe_op(
 
 
 def describe_function(
-    name: str, inputs: Sequence[TensorSpec], written: Sequence[TensorSpec]
+    name: str,
+    inputs: Sequence[TensorSpec],
+    written: Sequence[TensorSpec],
+    parts: Sequence[Kernel] | None,
 ) -> Kernel:
-    """Describe a remote function, of which only the tensors going in and out are known."""
+    """Describe a remote function by its ops, if known, else by the tensors going in and out."""
+    shapes, dtype = _shapes(inputs), _main_dtype(inputs or written)
+    if parts is not None:
+        return Kernel(name, shapes, dtype, "", "function", 0, 0, tuple(parts))
     nbytes = sum(map(_touched, [*inputs, *written]))
     kind = "compute" if name in _ENGINE_FUNCTIONS else "opaque"
     if name == "distribute":
         kind, nbytes = "host_copy" if written[0].device == "cuda" else "compute", 2 * nbytes
-    return Kernel(name, _shapes(inputs), _main_dtype(inputs or written), "", kind, 0, nbytes)
+    return Kernel(name, shapes, dtype, "", kind, 0, nbytes)
 
 
 def spec_of(tensor: torch.Tensor) -> TensorSpec:
@@ -160,6 +174,9 @@ def _flops(
         # Torch has no formula. The groups share out a dimension, unless both sides are batches.
         left, right = args[0].shape, args[1].shape
         return int(2 * math.prod(left[-len(right) :]) * right[-1])
+    if short in ("_int_mm", "addbmm", "addbmm_"):
+        left, right = args[:2] if short == "_int_mm" else args[1:3]
+        return int(2 * left.numel * right.shape[-1])
     packet = op.overloadpacket
     if short in ("addmm_", "baddbmm_"):
         packet = getattr(torch.ops.aten, short[:-1])

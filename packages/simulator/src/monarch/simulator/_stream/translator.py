@@ -59,7 +59,7 @@ _GROUP_CALLS = {
 class _Shared:
     """A storage, and how many refs and borrows keep it alive."""
 
-    storage: int
+    storage: Storage
     ranks: Ranks
     holders: int = 0
 
@@ -142,10 +142,17 @@ class Translator:
     def _run(self, run: engine.Run, kernel: Kernel) -> Iterator[Step]:
         op, ranks = run.op, _ranks(run.op.mesh)
         creates: list[Storage] = []
+        ended: list[Storage] = []
         results: list[_Shared | None] = []
         for index, output in enumerate(op.outputs):
             if output.alias is not None:
-                results.append(self._refs.get(run.operands[output.alias]))
+                shared = self._refs.get(run.operands[output.alias])
+                results.append(shared)
+                if shared and output.spec and _extent(output.spec) > shared.storage.nbytes:
+                    # `resize_` and `out=` move every view of the storage to a larger one.
+                    ended.append(shared.storage)
+                    shared.storage = self._storage(output.spec)
+                    creates.append(shared.storage)
             elif output.sibling is not None:
                 results.append(results[output.sibling])
             elif output.spec is None:
@@ -153,9 +160,9 @@ class Translator:
             else:
                 views = [o.spec for o in op.outputs if o.sibling == index and o.spec]
                 creates.append(self._storage(max([output.spec, *views], key=_extent)))
-                results.append(_Shared(creates[-1].id, ranks))
+                results.append(_Shared(creates[-1], ranks))
         origin, stream = self._origin(run.site), self._stream(op.stream)
-        axes = self._group_axes(run) if kernel.kind == "opaque" else None
+        axes = self._group_axes(run) if not is_torch_op(op) else None
         kind = _GROUP_CALLS.get(op.name.rpartition(".")[2])
         if axes is not None and kind:
             yield Collective(ranks, axes, stream, kind, _payload(op, kind), tuple(creates), origin)
@@ -163,7 +170,15 @@ class Translator:
             if axes is not None:
                 # What it sends is unknown, but its ranks do have to meet.
                 yield Collective(ranks, axes, stream, "all_reduce", 0, (), origin)
+                kernel = _with_unknown_traffic(kernel)
+            scratch = op.watched.peak_bytes - sum(s.nbytes for s in creates) if op.watched else 0
+            if scratch > 0:
+                specs = [*(spec for _, spec in op.inputs), *(each.spec for each in op.outputs)]
+                cuda = any(spec and spec.device == "cuda" for spec in specs)
+                creates.append(Storage(next(self._storages), scratch, cuda))
+                ended.append(creates[-1])
             yield Compute(ranks, stream, kernel, tuple(creates), origin)
+        yield from (Free(ranks, storage.id) for storage in ended)
         for index, shared in enumerate(results):
             yield from self._bind(run.out + index, shared)
 
@@ -189,7 +204,7 @@ class Translator:
         stream = self._stream(command.stream)
         yield Collective(ranks, axes, stream, kind, nbytes, creates, self._origin(command.site))
         for ref, storage in zip(command.outputs, creates, strict=False):
-            yield from self._bind(ref, _Shared(storage.id, ranks))
+            yield from self._bind(ref, _Shared(storage, ranks))
 
     def _transfer(self, command: engine.Transfer) -> Iterator[Step]:
         labels, names = command.destination.labels, command.source.labels
@@ -210,7 +225,7 @@ class Translator:
             (storage,),
             self._origin(command.site),
         )
-        yield from self._bind(command.out, _Shared(storage.id, ranks))
+        yield from self._bind(command.out, _Shared(storage, ranks))
 
     def _bind(self, ref: int, shared: _Shared | None) -> Iterator[Step]:
         previous = self._refs.pop(ref, None)
@@ -248,7 +263,7 @@ def _release(shared: _Shared | None) -> Iterator[Step]:
     if shared is not None:
         shared.holders -= 1
         if shared.holders == 0:
-            yield Free(shared.ranks, shared.storage)
+            yield Free(shared.ranks, shared.storage.id)
 
 
 def _extent(spec: engine.TensorSpec) -> int:
@@ -268,13 +283,20 @@ def _payload(op: engine.Op, kind: str) -> int:
     return max([*sizes, sum(sizes) - min(sizes, default=0)])
 
 
+def _with_unknown_traffic(kernel: Kernel) -> Kernel:
+    """A function's collectives are not among its ops, so the report must still name it."""
+    unknown = kernel._replace(kind="opaque", parts=())
+    return kernel._replace(parts=(*kernel.parts, unknown)) if kernel.kind == "function" else kernel
+
+
 def _kernel(run: engine.Run) -> Kernel:
     op = run.op
     specs = {position: spec for position, spec in op.inputs if spec}
     created = [o.spec for o in op.outputs if o.spec and o.alias is None and o.sibling is None]
     mutated = [specs[position] for position in op.mutates if position in specs]
     if not is_torch_op(op):
-        return describe_function(op.name, list(specs.values()), [*created, *mutated])
+        parts = op.watched.kernels if op.watched else None
+        return describe_function(op.name, list(specs.values()), [*created, *mutated], parts)
     # Filling with specs in place of refs puts each tensor's metadata where the tensor stood.
     stand_ins: Sequence[Any] = [
         spec_of(value) if isinstance(value, torch.Tensor) else specs.get(at, value)

@@ -1,13 +1,15 @@
-"""Follow small integer and boolean tensors, because programs branch and loop on them.
+"""Follow the values of small tensors, because programs branch and loop on them.
 
 A mask of ones selects another attention kernel than a mask of zeros, and a decoding loop ends on
-a flag. Every tensor that is not followed counts as zeros. Nothing is computed until a value is
-read. Threading: one thread at a time; read with torch's modes off.
+a flag. Every tensor that is not followed counts as zeros. Floats are followed only when made from
+constants, since made-up zeros would give them NaNs. Nothing is computed until a value is read.
+Threading: one thread at a time; read with torch's modes off.
 """
 
 from __future__ import annotations
 
 import math
+import weakref
 from typing import Any
 
 import torch
@@ -18,6 +20,7 @@ from monarch.tensor_engine import backend as engine
 from .kernels import NO_WORK, is_torch_op
 
 MOST_ELEMENTS = 1 << 20
+MOST_FLOATS = 1 << 14
 # Reducing equal values in these ways changes nothing.
 _IDEMPOTENT = {"avg", "min", "max", "band", "bor"}
 
@@ -28,6 +31,8 @@ class Values:
     def __init__(self) -> None:
         self._pending: list[Any] = []
         self._known: dict[int, torch.Tensor] = {}
+        # Storages of known tensors that hold, or were computed from, made-up zeros.
+        self._made_up: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 
     def note(self, command: Any) -> None:
         if type(command) is not engine.Run or any(map(_is_followed, _written(command.op))):
@@ -50,23 +55,32 @@ class Values:
             case engine.Bind(ref=ref, source=source) | engine.Borrow(alias=ref, tensor=source):
                 if source in known:
                     known[ref] = known[source]
+                else:
+                    known.pop(ref, None)
             case engine.Transfer() if command.tensor in known:
-                known[command.out] = known[command.tensor].contiguous().clone()
+                copy = known[command.tensor].contiguous().clone()
+                self._keep(command.out, copy, self._is_certain(command.tensor))
             case engine.Reduce():
                 self._reduce(command)
 
     def _run(self, run: engine.Run) -> None:
         op = run.op
+        certain = all(self._is_certain(run.operands[position]) for position, _ in op.inputs)
+        # A view must go on showing later writes to its base, whatever that holds now.
+        views = not op.mutates and all(output.alias is not None for output in op.outputs)
+        views = views and all(_is_followed(spec) for _, spec in op.inputs)
+        wanted = certain or views or any(_is_exact(s) and _is_small(s) for s in _written(op))
         try:
-            leaves = self._evaluate(run)
+            leaves = self._evaluate(run) if wanted else None
         except (RuntimeError, IndexError, ValueError):
             leaves = None  # made-up zeros may be no divisor, or no index
-        if leaves is None:
-            for position in op.mutates:
-                self._forget(run.operands[position])
+        for position in op.mutates:
+            if leaves is None or not certain:
+                self._forget(run.operands[position], keep=leaves is not None)
         for index, output in enumerate(op.outputs):
-            if leaves is not None and _is_followed(output.spec):
-                self._known[run.out + index] = leaves[output.leaf]
+            usable = certain or views or _is_exact(output.spec)
+            if leaves is not None and usable and _is_followed(output.spec):
+                self._keep(run.out + index, leaves[output.leaf], certain)
 
     def _evaluate(self, run: engine.Run) -> list[Any] | None:
         op, operands = run.op, list(run.operands)
@@ -96,7 +110,13 @@ class Values:
         for source, ref, spec in rows:
             if modelled and source in self._known:
                 total = self._known[source] * (members if command.reduction == "sum" else 1)
-                self._value(ref, spec).copy_(total)
+                certain = self._is_certain(source)
+                if command.fresh:
+                    self._keep(ref, total.contiguous().view(spec.shape), certain)
+                else:
+                    self._value(ref, spec).copy_(total)
+                    if not certain:
+                        self._forget(ref, keep=True)
             else:
                 self._forget(ref)
 
@@ -105,12 +125,23 @@ class Values:
             return self._known[ref]
         zeros = torch.zeros(spec.shape, dtype=spec.dtype, device="cpu")
         if _is_followed(spec):
-            self._known[ref] = zeros  # kept, so that a write through a view of it shows
+            self._keep(ref, zeros, certain=False)  # so that a write through a view of it shows
         return zeros
 
-    def _forget(self, ref: int) -> None:
-        if ref in self._known:
-            self._known[ref].zero_()
+    def _keep(self, ref: int, value: torch.Tensor, certain: bool) -> None:
+        self._known[ref] = value
+        if not certain:
+            self._made_up.add(value.untyped_storage())
+
+    def _is_certain(self, ref: int) -> bool:
+        return ref in self._known and self._known[ref].untyped_storage() not in self._made_up
+
+    def _forget(self, ref: int, keep: bool = False) -> None:
+        """Note a write of made-up values. `keep` leaves integers as the write made them."""
+        if (value := self._known.get(ref)) is not None:
+            self._made_up.add(value.untyped_storage())
+            if not keep or value.is_floating_point():
+                value.zero_()
 
 
 def _written(op: engine.Op) -> list[engine.TensorSpec | None]:
@@ -122,6 +153,9 @@ def _is_small(spec: engine.TensorSpec | None) -> bool:
     return spec is not None and spec.numel <= MOST_ELEMENTS
 
 
+def _is_exact(spec: engine.TensorSpec | None) -> bool:
+    return spec is not None and not (spec.dtype.is_floating_point or spec.dtype.is_complex)
+
+
 def _is_followed(spec: engine.TensorSpec | None) -> bool:
-    exact = spec is not None and not (spec.dtype.is_floating_point or spec.dtype.is_complex)
-    return exact and _is_small(spec)
+    return spec is not None and spec.numel <= (MOST_ELEMENTS if _is_exact(spec) else MOST_FLOATS)

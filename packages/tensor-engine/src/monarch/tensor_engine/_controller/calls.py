@@ -6,7 +6,7 @@ Threading: on the calling thread. Propagators run one at a time, under the fake 
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import torch
 
@@ -34,6 +34,7 @@ class Outcome(NamedTuple):
     structure: torch_private.TreeSpec
     outputs: tuple[Output, ...] = ()
     mutates: tuple[int, ...] = ()
+    watched: Any = None
 
 
 _LEAF = torch_private.tree_flatten(None)[1]
@@ -232,7 +233,8 @@ class Call:
         operands, handles = self.operands, self._handles
         args: tuple[Any, ...] = tuple(map(Slot, range(len(operands))))
         if function not in READERS:
-            function, inside = self._freeze(function)
+            applied, inside = self._freeze(function)
+            function = cast(Function, applied)
             operands, handles = operands + inside, [*handles, *map(_handle, inside)]
             args = (*args, OwnRank(), *map(Slot, range(len(args), len(operands))))
             for handle in handles:
@@ -250,6 +252,7 @@ class Call:
             outcome.mutates,
             bool(outcome.outputs) and outcome.structure.is_leaf(),
             torch.get_default_dtype(),
+            outcome.watched,
         )
         return op, operands
 

@@ -87,15 +87,36 @@ class _CudaMode(TorchFunctionMode):
             args = args[1:]
         if func in _INDEXING and type(args[0]) is Tensor and args[0].is_cuda:
             return func(args[0], _index_on_cpu(args[1]), *args[2:])
+        if func is torch.Tensor.pin_memory and not torch.cuda.is_available():
+            return args[0].clone()
+        default = torch_private.default_device_for(func)
+        if default is not None and (kwargs or {}).get("device") is None:
+            kwargs = {**(kwargs or {}), "device": default}
         if not kwargs or func is _PARSE:
             return func(*args, **(kwargs or {}))
         if func in _FROM_DATA and _is_cuda(kwargs.get("device")):
             # Building it on the meta device would throw the data away.
-            options = {**kwargs, "device": None}
+            there = bool(args) and isinstance(args[0], torch.Tensor)
+            options = {
+                **kwargs,
+                "device": torch_private.physical_device(args[0]) if there else "cpu",
+            }
             needs_grad = options.pop("requires_grad", False)
             moved = func(*args, **options).to(CUDA_STAND_IN)
             return moved.requires_grad_() if needs_grad else moved
+        if func is torch.empty_like and _is_cuda(kwargs.get("device")) and _is_plain(args):
+            # `Module.to_empty`: only the shape is used, so a meta tensor needs no distributing.
+            with state.on_controller():
+                like = func(args[0], **{**kwargs, "device": "meta"})
+            made = torch.empty_strided(
+                like.shape, like.stride(), dtype=like.dtype, device=CUDA_STAND_IN
+            )
+            return made.requires_grad_(like.requires_grad)
         return func(*args, **without_cuda(args, kwargs)[1])
+
+
+def _is_plain(args: Any) -> bool:
+    return bool(args) and not isinstance(args[0], Tensor)
 
 
 def _cast(value: Any, dtype: torch.dtype) -> Any:
@@ -173,6 +194,11 @@ def _answer(value: Any, original: Callable[..., Any], *args: Any, **kwargs: Any)
     return value if _has_gpus() else original(*args, **kwargs)
 
 
+def _without_driver(value: Any, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Housekeeping for a controller's own GPU, which has nothing to do when there is none."""
+    return value if _has_gpus() and not torch.cuda.is_available() else original(*args, **kwargs)
+
+
 def _properties(original: Callable[..., Any], device: Any = None) -> Any:
     """Libraries choose their kernels by this, so a simulator describes its own device."""
     mesh = state.active_mesh()
@@ -202,6 +228,17 @@ def install() -> None:
     )
     torch_private.replace("synchronize", (torch.cuda,), _synchronize)
     torch_private.replace("get_device_properties", (torch.cuda,), _properties)
+    for owner, name, value in (
+        (torch.cuda, "current_device", 0),
+        (torch.cuda, "set_device", None),
+        (torch.cuda, "_exchange_device", -1),
+        (torch.cuda, "_maybe_exchange_device", -1),
+        (torch.cuda, "reset_peak_memory_stats", None),
+        (torch.cuda.nvtx, "range_push", 0),
+        (torch.cuda.nvtx, "range_pop", 0),
+        (torch.cuda.nvtx, "mark", None),
+    ):
+        torch_private.replace(name, (owner,), functools.partial(_without_driver, value))
     torch_private.replace("is_bf16_supported", (torch.cuda,), functools.partial(_answer, True))
     torch_private.replace(
         "amp_definitely_not_available", (torch.cuda.amp.common,), functools.partial(_answer, False)

@@ -72,7 +72,8 @@ def upload(tensor: torch.Tensor, place: Place, split: Mapping[str, int] | None =
     device = "cuda" if not tensor.is_cpu and engine.uses_cuda() else "cpu"
     known = not (split or tensor.is_meta) and tensor.numel() <= issue.CONSTANT_ELEMENTS
     # A simulator follows masks and indices, because programs branch on them.
-    exact = not (split or tensor.is_meta or tensor.is_floating_point()) and tensor.numel() <= 2**20
+    small = not (split or tensor.is_meta) and tensor.numel() <= 2**20
+    exact = small and not tensor.is_floating_point()
     value = issue.snapshot(tensor) if computes or known or exact else None
     if split or value is None:
         spec = _shard_spec(tensor, place, split or {}, device)

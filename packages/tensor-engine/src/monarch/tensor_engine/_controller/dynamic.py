@@ -26,16 +26,21 @@ def _sketch(description: Any) -> str:
     )
 
 
-def _stand_in(tensor: Tensor) -> torch.Tensor:
-    value = modelled(tensor)
-    return inference.zeros(tensor._handle.spec) if value is None else value
+def _stand_in(tensor: Tensor, written: bool) -> torch.Tensor:
+    value, spec = modelled(tensor), tensor._handle.spec
+    if value is None and not written:
+        return torch.zeros((), dtype=spec.dtype).expand(spec.shape)  # it may be larger than RAM
+    return inference.zeros(spec) if value is None else value
 
 
 def _imagine(plan: Plan, operands: Sequence[Any], template: Any) -> Any:
     """Describe the result from the values that a simulator has, and zeros for the rest."""
     specs = [each._handle.spec for each in operands if type(each) is Tensor]
     with state.on_controller():
-        values = [_stand_in(o) if type(o) is Tensor else o for o in operands]
+        values = [
+            _stand_in(o, at in plan.written) if type(o) is Tensor else o
+            for at, o in enumerate(operands)
+        ]
         args, kwargs = fill(template, values, lambda value: value, 0)
         wanted = kwargs.pop("device", None)
         leaves, structure, states = Box(plan.question.info.function, args, kwargs).describe()

@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
+import numpy as np
 import torch
 
 from monarch.tensor_engine import _kernels
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 _GROUPS_SHOWN = 4
+_LAZY_ELEMENTS = 1 << 20
 
 
 class RanksDisagree(RuntimeError):
@@ -35,12 +37,21 @@ def modelled(tensor: Tensor) -> torch.Tensor | None:
     return value if value is not None and value.shape == tensor._handle.spec.shape else None
 
 
-def _made_up(leaf: Any) -> Any:
+def _zeros(leaf: Any) -> Any:
     if type(leaf) is not Tensor:
         return None
-    value = modelled(leaf)
+    spec = leaf._handle.spec
     with torch_private.local_torch():
-        return torch.zeros(leaf._handle.spec.shape, dtype=leaf.dtype) if value is None else value
+        if spec.numel < _LAZY_ELEMENTS:
+            return torch.zeros(spec.shape, dtype=spec.dtype)
+        # These pages take no memory until they are written, so a huge model can be fetched.
+        pages = np.zeros(spec.numel * spec.dtype.itemsize, dtype=np.uint8)
+        return torch.from_numpy(pages).view(spec.dtype).view(spec.shape)
+
+
+def _made_up(tensor: Tensor) -> Any:
+    value = modelled(tensor)
+    return _zeros(tensor) if value is None else value
 
 
 def fetch_shard(obj: Any, shard: Mapping[str, int] | None = None, **coords: int) -> Future[Any]:
@@ -56,7 +67,7 @@ def fetch_shard(obj: Any, shard: Mapping[str, int] | None = None, **coords: int)
         return Future.of(obj)
     call = Call("fetch_shard", [leaves[at] for at in remote], {})
     future = call.fetch(_kernels.identity, shard or coords or None)
-    stand_ins = None if call.engine.backend.computes else [_made_up(leaves[at]) for at in remote]
+    stand_ins = None if call.engine.backend.computes else [_zeros(leaves[at]) for at in remote]
     for at in remote:
         leaves[at] = None  # the future must not keep the shards alive
 

@@ -44,12 +44,13 @@ class Place:
 class Kind:
     """A place and metadata, interned so that a cache key can hash it by identity."""
 
-    __slots__ = ("__weakref__", "lazy_bits", "place", "queue", "spec", "wrapper_args")
+    __slots__ = ("__weakref__", "lazy_bits", "nbytes", "place", "queue", "spec", "wrapper_args")
 
     def __init__(self, place: Place, spec: TensorSpec) -> None:
         self.place = place
         self.queue = place.queue
         self.spec = spec
+        self.nbytes = spec.nbytes
         self.lazy_bits = spec.conj or spec.neg
         self.wrapper_args = (
             spec.shape,
@@ -103,7 +104,7 @@ class Handle:
 
     def shared(self) -> Storage:
         if self.storage is None:
-            self.storage = Storage(self.kind.spec.nbytes)
+            self.storage = Storage(self.kind.nbytes)
             self.storage.refs.add(self.ref)
         return self.storage
 

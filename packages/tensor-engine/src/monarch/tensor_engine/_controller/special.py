@@ -30,6 +30,11 @@ def _detach(info: OpInfo, args: Args, kwargs: Kwargs) -> Any:
     return wrap_view(args[0]._handle, args[0]) if type(args[0]) is Tensor else NotImplemented
 
 
+def _mark(info: OpInfo, args: Args, kwargs: Kwargs) -> Any:
+    """Optimizers open a profiler range at every step. It is the controller's, and needs no plan."""
+    return torch_private.call_kernel(info.op, *args, **kwargs)
+
+
 def _lift(info: OpInfo, args: Args, kwargs: Kwargs) -> Any:
     """`torch.tensor(data)` builds a plain tensor, and then passes it through this op."""
     place = state.factory_place()
@@ -108,6 +113,7 @@ ops.handlers.update(
         "composite": _composite,
     }
 )
+ops.handlers.update(dict.fromkeys(torch_private.PROFILER_MARKS, _mark))
 
 
 def _plain(value: Any) -> Any:

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 from torch._subclasses import fake_tensor
-from torch.utils import _python_dispatch, _pytree
+from torch.utils import _device, _python_dispatch, _pytree
 from torch.utils.data import dataloader
 
 _C: Any = torch._C
@@ -42,6 +42,10 @@ NEEDS_DATA = (
     fake_tensor.DynamicOutputShapeException,
     fake_tensor.UnsupportedOperatorException,
 )
+PROFILER_MARKS = (
+    torch.ops.profiler._record_function_enter_new.default,
+    torch.ops.profiler._record_function_exit._RecordFunction,
+)
 
 
 class DispatchMode(_python_dispatch.TorchDispatchMode):
@@ -54,6 +58,15 @@ def new_fake_mode() -> Any:
     mode = fake_tensor.FakeTensorMode(allow_fallback_kernels=False, allow_non_fake_inputs=True)
     mode.cache_enabled = False  # it has no bound, and ours is in front of it
     return mode
+
+
+def default_device_for(function: Any) -> torch.device | None:
+    """The device that `with torch.device(...)` or `set_default_device` will give this call."""
+    if _device.CURRENT_DEVICE is None or function not in _device._device_constructors():
+        return None
+    # That global is shared by threads, but the mode that applies it is not.
+    bottom = _C._get_function_stack_at(0) if _C._len_torch_function_stack() else None
+    return bottom.device if isinstance(bottom, _device.DeviceContext) else None
 
 
 def storage_id(tensor: torch.Tensor) -> int:
@@ -88,6 +101,11 @@ def is_composite(op: Any) -> bool:
         return False
     has = functools.partial(_C._dispatch_has_kernel_for_dispatch_key, name)
     return bool(has(_Key.CompositeImplicitAutograd) and not has(_Key.CPU))
+
+
+def call_kernel(op: Any, *args: Any, **kwargs: Any) -> Any:
+    """Call an op without the search for fake script objects that some overloads make first."""
+    return op._op(*args, **kwargs)
 
 
 def decompose(op: Any, *args: Any, **kwargs: Any) -> Any:

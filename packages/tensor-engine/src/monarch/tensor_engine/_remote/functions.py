@@ -95,10 +95,10 @@ def portable(function: Callable[..., Any]) -> Callable[..., Any]:
     module_name = getattr(function, "__module__", None) or "__main__"
     name = getattr(function, "__name__", "")
     module = sys.modules.get(module_name)
-    if getattr(getattr(module, name, None), "_monarch_function", None) is not function:
-        return function
+    decorated: object = getattr(getattr(module, name, None), "_monarch_function", None)
     by_value = ("__main__", *cloudpickle.list_registry_pickle_by_value())
-    if any(f"{module_name}.".startswith(f"{package}.") for package in by_value):
+    travels = any(f"{module_name}.".startswith(f"{package}.") for package in by_value)
+    if travels or decorated is not function:
         return function
     return Imported(f"{module_name}:{name}")
 
@@ -142,7 +142,7 @@ def _run_aligned(
 
 def skeleton(outcome: Outcome) -> Outcome:
     """Drop the constants, which workers do not need and may be unable to unpickle."""
-    return outcome._replace(leaves=(None,) * len(outcome.leaves))
+    return outcome._replace(leaves=(None,) * len(outcome.leaves), watched=None)
 
 
 def aligned(function: Callable[..., Any], outcome: Outcome) -> Callable[..., Any]:

@@ -7,6 +7,7 @@ Threading: as tensors. Two threads that miss at once each learn from their own c
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
@@ -95,19 +96,22 @@ def _learn(call: Call, function: Callable[..., Any]) -> tuple[Outcome, Any]:
 
 def _trace(call: Call, function: Callable[..., Any], reason: str) -> Outcome:
     rank = call.mesh._shape.rank_at(0)
+    watch = getattr(call.engine.backend, "watch", contextlib.nullcontext)
+    watched = None
 
     def run(*args: Any, **kwargs: Any) -> Any:
+        nonlocal watched
         with pretend(rank, len(call.engine.backend.shape)) as idle_group:
 
             def stand_in(group: RemoteProcessGroup) -> Any:
                 return idle_group(layout.group_ranks(group.mesh._shape, group.dims, rank))
 
             args, kwargs = tree_map_only(RemoteProcessGroup, stand_in, (args, kwargs))
-            with torch.enable_grad():
+            with torch.enable_grad(), watch() as watched:
                 return function(*args, **kwargs)
 
     try:
-        return call.propagate(run)
+        return call.propagate(run)._replace(watched=watched)
     except Exception as error:
         raise RuntimeError(
             f"The first call of {call.name} cannot wait for the workers {reason}, and running it "

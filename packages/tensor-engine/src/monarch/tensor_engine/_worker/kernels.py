@@ -145,6 +145,11 @@ def _sketch(shape: Sequence[int], dtype: torch.dtype) -> str:
     return f"a {dtype} tensor of shape {tuple(shape)}"
 
 
+def _fits(real: torch.Tensor, spec: TensorSpec) -> bool:
+    # Propagators often declare a scalar as `torch.zeros(1)`, and one element has only one order.
+    return real.shape == spec.shape or real.numel() == spec.numel == 1
+
+
 def _converts(real: torch.Tensor, dtype: torch.dtype) -> bool:
     """Whether `dtype` holds these values exactly."""
     if real.dtype is dtype:
@@ -184,13 +189,15 @@ def conform(op: Op, result: Any, operands: dict[int, Any]) -> tuple[list[Any], b
             value = allocate(spec).zero_()
         elif real.layout is not torch.strided:
             raise _mismatch(op, output, "a dense tensor", f"a {real.layout} tensor")
-        elif real.shape != spec.shape or not (kernel or _converts(real, spec.dtype)):
+        elif not (_fits(real, spec) and (kernel or _converts(real, spec.dtype))):
             if not kernel or spec.numel:  # a kernel's scratch output is declared empty
                 promised = _sketch(spec.shape, spec.dtype)
                 raise _mismatch(op, output, promised, _sketch(real.shape, real.dtype))
         else:
             if real.requires_grad or type(real) is torch.nn.Parameter:
                 value = real.detach()
+            if real.shape != spec.shape:
+                value = value.reshape(spec.shape)
             shared = id(holder(value)) in taken
             declared = output.alias is not None or output.sibling is not None
             if not (shared and declared):
