@@ -112,7 +112,7 @@ class Stacks:
 
 
 def _as_json(group: Any) -> dict[str, Any]:
-    return vars(group) | {"threads": [[f._asdict() for f in stack] for stack in group.threads]}
+    return {**vars(group), "threads": [[f._asdict() for f in stack] for stack in group.threads]}
 
 
 debug = Debug()

@@ -208,7 +208,8 @@ class RankPdb(pdb.Pdb):
         for outer in _outwards(frame):
             if getattr(outer.f_trace, "__self__", None) is self:
                 outer.f_trace = None
-                outer.f_locals.pop("__exception__", None)
+                if "__exception__" in outer.f_locals:  # Python 3.13.0 cannot delete from it.
+                    outer.f_locals["__exception__"] = None
         self.entry.f_trace = self.session
         self.session.resumed()
         vars(self).clear()
