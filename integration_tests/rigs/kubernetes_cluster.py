@@ -15,13 +15,15 @@ import sys
 import tarfile
 from pathlib import Path
 
-from rigs.cluster import PATH, ROOT, Rig, missing, require
+from rigs.cluster import ONE_THREAD_WORDS, PATH, ROOT, Rig, missing, require
 from rigs.install import KUBERNETES
 
 IMAGE = "localhost/monarch:test"
 IP = "10.77.0.10"
 
-# The kubelet rewrites machine-wide settings unless it finds these values, so it is shown copies.
+# The node's namespaces are its own, but kernel settings and cgroups are the machine's. So the
+# settings are read-only, with copies that hold what the kubelet insists on, and each cgroup tree is
+# mounted again from the rig's own cgroup down.
 _NODE = """
 set -e
 for folder in /run /var/lib /var/log; do mount -t tmpfs node $folder; done
@@ -32,10 +34,33 @@ show vm/overcommit_memory 1 3
 show vm/panic_on_oom 0 4
 [ ! -e /proc/sys/kernel/keys ] || show kernel/keys/root_maxkeys 1000000 5
 [ ! -e /proc/sys/kernel/keys ] || show kernel/keys/root_maxbytes 25000000 6
+mount --rbind /proc/sys /proc/sys
+mount --bind /proc/sys/net /proc/sys/net
+mount -o remount,bind,ro /proc/sys
+mount -o remount,bind,ro /sys
+grep -E '^[^ ]+ /sys/fs/cgroup[^ ]* cgroup' /proc/mounts >/run/trees
+while read -r _ folder kind options _; do
+    umount $folder
+    mount -t $kind -o $options node $folder
+    # Version 2 hands controllers down only from a cgroup without processes.
+    [ $kind = cgroup ] || { mkdir $folder/node; echo $$ >$folder/node/cgroup.procs; }
+done </run/trees
 containerd --config containerd.toml &
 until ctr -a containerd.sock -n k8s.io images import image.tar; do sleep 0.5; done
 kubelet --config kubelet.json --kubeconfig kubeconfig --node-ip $0 --cert-dir kubelet &
 wait
+"""
+
+_ENTER = """
+set -e
+for folder in $0; do
+    mkdir $folder
+    for name in cpuset.cpus cpuset.mems; do
+        [ ! -e $folder/$name ] || cat $folder/../$name >$folder/$name || :
+    done
+    echo $$ >$folder/cgroup.procs
+done
+exec unshare --cgroup --ipc --mount --pid --fork --mount-proc --kill-child "$@"
 """
 
 _CONTAINERD = """
@@ -47,6 +72,7 @@ address = "{folder}/containerd.sock"
 [plugins."io.containerd.grpc.v1.cri"]
 sandbox_image = "{image}"
 restrict_oom_score_adj = true
+disable_apparmor = true
 [plugins."io.containerd.grpc.v1.cri".cni]
 bin_dir = "/usr/lib/cni"
 conf_dir = "{folder}/cni"
@@ -65,10 +91,15 @@ class Kubernetes(Rig):
             missing("Kubernetes is not installed")
 
     def cgroups(self):
-        root = Path("/sys/fs/cgroup")
-        unified = (root / "cgroup.controllers").exists()
-        made = [folder / "k8s.io" for folder in ([root] if unified else root.iterdir())]
-        return [folder for folder in made if not folder.exists()]
+        """Return a new cgroup in each tree; in version 1 below ours, whose limits then hold."""
+        own = [line.split(":", 2) for line in Path("/proc/self/cgroup").read_text().splitlines()]
+        found = []
+        for line in Path("/proc/mounts").read_text().splitlines():
+            _, folder, kind, options, *_ = line.split()
+            if kind.startswith("cgroup") and folder.startswith("/sys/fs/cgroup"):
+                ours = [path for _, names, path in own if names.split(",")[0] in options.split(",")]
+                found.append(Path(folder + "".join(ours), self.folder.name))
+        return found
 
     def start(self):
         self.kubeconfig = str(self.folder / "kubeconfig")
@@ -159,12 +190,14 @@ class Kubernetes(Rig):
             "evictionHard": {"memory.available": "1Mi"},
             "failSwapOn": False,
             "makeIPTablesUtilChains": False,
+            "oomScoreAdj": int(Path("/proc/self/oom_score_adj").read_text()),
+            "protectKernelDefaults": True,
             "resolvConf": "",
             "volumePluginDir": f"{self.folder}/plugins",
         }
         self._write("kubelet.json", kubelet)
         # Pods have networks of their own; the PID namespace is what ends them with the rig.
-        isolated = ["unshare", "-mpf", "--mount-proc", "--kill-child"]
+        isolated = ["sh", "-c", _ENTER, " ".join(map(str, self.cgroups()))]
         self.daemon(self.client, "node", *isolated, "sh", "-c", _NODE, IP)
 
     def _write_image(self):
@@ -181,6 +214,7 @@ class Kubernetes(Rig):
                 "Env": [
                     f"PATH={Path(sys.executable).parent}:/usr/bin:/bin",
                     f"HOME={self.env['HOME']}",
+                    *ONE_THREAD_WORDS,
                 ],
             },
             "rootfs": {
