@@ -43,6 +43,18 @@ def test_calls_in_flight_do_not_spoil_the_exit(run_script):
     assert done.stderr == ""
 
 
+def test_an_error_that_is_held_unread_is_logged_at_the_exit(run_script):
+    done = run_script(
+        script("""
+        kept = actor.run.call_one(lambda: int("not a number"))
+        threading.Thread(target=lambda future: time.sleep(999), args=[kept], daemon=True).start()
+        actor.run.call_one(os.getpid).get()
+        """)
+    )
+    assert done.stderr.count("never read") == 1
+    assert "not a number" in done.stderr
+
+
 def test_shutdown_runs_cleanup_and_flushes_output(run_script):
     done = run_script(
         script("""

@@ -50,6 +50,12 @@ async def main():
     print((await ranks.get.call()).values())
     await torchstore.shutdown()
 
+    await torchstore.initialize(store_name="default strategy")
+    weights = torch.arange(1 << 20).bfloat16()
+    await torchstore.put("weights", weights, store_name="default strategy")
+    assert torch.equal(await torchstore.get("weights", store_name="default strategy"), weights)
+    await torchstore.shutdown("default strategy")
+
 
 asyncio.run(main())
 """

@@ -63,17 +63,28 @@ def test_a_plain_decorator_leaves_an_endpoint_async():
     assert actor.wrapped.call_one().get() == actor.bare.call_one().get()
 
 
-def test_concurrent_endpoint_needs_an_async_method_to_itself():
-    def method():
-        async def run(self): ...
+def test_stacking_endpoint_decorators():
+    class Gate(Actor):
+        def __init__(self):
+            self.opened = asyncio.Event()
 
-        return run
+        @endpoint
+        @concurrent_endpoint
+        async def wait(self):
+            return await self.opened.wait()
 
+        @endpoint
+        async def open(self):
+            self.opened.set()
+
+    gate = this_proc().spawn("gate", Gate)
+    waiting = gate.wait.call_one()
+    gate.open.broadcast()
+    assert waiting.get()
+    with pytest.raises(ValueError, match="use only one"):
+        concurrent_endpoint(Gate.open)
     with pytest.raises(ValueError, match="async def"):
         concurrent_endpoint(lambda self: None)
-    for outer, inner in [(endpoint, concurrent_endpoint), (concurrent_endpoint, endpoint)]:
-        with pytest.raises(ValueError, match="use only one"):
-            outer(inner(method()))
 
 
 @pytest.mark.parametrize("endpoint_outside", [True, False])

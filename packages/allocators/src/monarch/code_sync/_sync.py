@@ -50,7 +50,8 @@ async def sync_workspace(
     from monarch.code_sync._service import Receiver
 
     if isinstance(workspace, bool):  # July 2025's only parameter.
-        workspace, auto_reload = None, workspace
+        auto_reload = workspace
+        workspace = None
     if conda:
         raise NotImplementedError(
             "Conda environments are not synced. Install the same packages on each host, and "

@@ -123,3 +123,7 @@ def __getattr__(name: str) -> Any:
     if name.startswith("_"):
         raise AttributeError(f"module 'monarch.actor' has no attribute {name!r}")
     return _plugins.member("actor", name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

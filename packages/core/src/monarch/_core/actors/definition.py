@@ -115,7 +115,7 @@ class _Marker:
         if not callable(method):
             raise TypeError(f"@{self.__name__} goes on a method, not on {method!r}.")
         earlier = getattr(method, MARK, None)
-        if earlier is not None and (options.concurrent or earlier.concurrent):
+        if earlier is not None and options.concurrent:
             raise ValueError(
                 f"@concurrent_endpoint replaces @endpoint on {method.__name__}; use only one."
             )
@@ -123,6 +123,8 @@ class _Marker:
             raise ValueError(
                 f"@concurrent_endpoint needs an async method; make {method.__name__} `async def`."
             )
+        if earlier is not None and earlier.concurrent:
+            options = options._replace(concurrent=True)
         setattr(method, MARK, options)
         method._method = method  # How programs written for Monarch reach the plain function.
         return method

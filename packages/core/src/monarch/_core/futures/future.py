@@ -17,7 +17,7 @@ from concurrent.futures import CancelledError
 from functools import partial
 from time import monotonic
 from typing import Any, Generic, TypeAlias, TypeVar
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, ref
 
 from monarch._core.actors.context import current_message
 from monarch._core.futures.callbacks import run_later
@@ -32,19 +32,31 @@ Outcome: TypeAlias = tuple[int, Any]
 
 _local = threading.local()
 _waiters: WeakKeyDictionary[threading.Thread, Waiter] = WeakKeyDictionary()
+_unread: set[ref[Unread]] = set()
 
 
 class Unread:
     """Logs an error if it is dropped before `text` is cleared."""
 
-    __slots__ = ("text",)
+    __slots__ = ("__weakref__", "text")
 
     def __init__(self, text: str) -> None:
         self.text = "" if slot.ending else text
+        _unread.add(ref(self, _unread.discard))
 
-    def __del__(self) -> None:
-        if self.text:
-            logging.getLogger("monarch").error("A future's error was never read: %s", self.text)
+    def log(self) -> None:
+        text, self.text = self.text, ""
+        if text:
+            logging.getLogger("monarch").error("A future's error was never read: %s", text)
+
+    __del__ = log
+
+
+def log_unread_errors() -> None:
+    """Log the errors of futures that are still held, since Python may never free them at exit."""
+    for reference in _unread.copy():
+        if (unread := reference()) is not None:
+            unread.log()
 
 
 class Signal(asyncio.Future[None]):

@@ -14,7 +14,13 @@ from typing import Any
 
 from monarch._core import settings
 from monarch._core.actors.context import RootInstance
-from monarch._core.futures.future import Future, Promise, completed, wake_blocked_threads
+from monarch._core.futures.future import (
+    Future,
+    Promise,
+    completed,
+    log_unread_errors,
+    wake_blocked_threads,
+)
 from monarch._core.host.launch import LocalAgent, start_local_agent
 from monarch._core.logs.printer import Printer
 from monarch._core.logs.records import name_actors_in_records
@@ -138,6 +144,7 @@ def _begin_end(
 ) -> Future[None]:
     if running.ended is None:
         hooks.run_all(hooks.at_exit)
+        log_unread_errors()
         running.ended = Promise("the runtime to shut down")
         slot.ending = True
         run(running.end, patience, timeout)

@@ -49,7 +49,8 @@ class Window:
         self._room: Future[None] | None = None
 
     def allow(self, bound: int) -> None:
-        self.sent_limit = self.credited + max(bound, 2 * CREDIT_STEP)
+        # Only a step at a time, so that a changed bound soon applies.
+        self.sent_limit = min(self.credited + max(bound, 2 * CREDIT_STEP), self.sent + CREDIT_STEP)
 
     def credit(self, total: int) -> None:
         self.credited = max(self.credited, total)

@@ -19,6 +19,7 @@ import monarch.actor  # noqa: F401 - loaded once, in the template
 from monarch._core import plugins, settings
 from monarch._core.actors.context import RootInstance
 from monarch._core.actors.errors import pack_error
+from monarch._core.futures.future import log_unread_errors
 from monarch._core.logs import records
 from monarch._core.meshes.bootstrap import run_bootstrap
 from monarch._core.meshes.placement import Placement
@@ -72,6 +73,7 @@ def _end(runtime: Runtime, reason: str) -> NoReturn:
             runtime.directory.stop_all(reason, patience, services=services)._block(None)
         runtime.supervisor.stop_children(runtime.root, 1.0)._block(None)
         hooks.run_all(hooks.at_exit)
+        log_unread_errors()
         slot.ending = True
         runtime.flush(_FLUSH_PATIENCE)
         watchdog = Timer(settings.get("cleanup_timeout"), _exit)

@@ -6,6 +6,7 @@ Threading: every method is for any thread, and none blocks.
 from __future__ import annotations
 
 import marshal
+import socket
 import textwrap
 from collections.abc import Sequence
 from functools import partial
@@ -40,6 +41,7 @@ class Owned:
     """A mesh, from its spawn until it has stopped."""
 
     controller_name: str | None = None
+    last_cause: str | None = None
 
     def __init__(
         self, owner: Instance, mesh: Any, uid: str, kind: Kind, placement: Placement, label: str
@@ -93,6 +95,9 @@ class Owned:
         assert rank is not None
         point = f" {Point(rank, self.shape.extent)}" if self.shape.labels else ""
         host = self.placement.address(root_rank)[0].partition("#")[0]
+        if host == self.runtime.client[0] == self.runtime.address[0]:
+            host = socket.gethostname()
+        self.last_cause = fault.cause
         text = f"The {self._label} at rank {rank}{point} on host {host}"
         text += (
             " has failed.\n" if self.kind == "procs" else " and all its descendants have failed.\n"

@@ -50,7 +50,9 @@ class Supervisor:
             owned = self.owned.get(uid)
             entry = self.ledger.entries.get(uid)
             is_late = entry is None or frame[4] in entry.stopped
-        if is_late and owned is not None and owned.kind == "actors":
+        # Ranks that fail alike, as in a raising constructor, need no report each at the stop.
+        if is_late and owned is not None and owned.kind == "actors" and cause != owned.last_cause:
+            owned.last_cause = cause
             log_late_failure(Uid(uid).label, frame[4], cause)
         self.apply(ActorFailed(uid, frame[4], cause, monotonic()))
 

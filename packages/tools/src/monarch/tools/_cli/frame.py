@@ -139,7 +139,7 @@ def _plain_warnings(args: argparse.Namespace) -> Iterator[None]:
     """Our own file names and source lines mean nothing to the command's user."""
     usual = warnings.formatwarning
     if not args.traceback:
-        warnings.formatwarning = lambda message, *_, **__: f"monarch {args._name}: {message}\n"  # type: ignore[assignment]
+        warnings.formatwarning = lambda message, *_, **__: f"monarch {args._name}: {message}\n"
     try:
         yield
     finally:
