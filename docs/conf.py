@@ -1,7 +1,7 @@
 """Sphinx settings for the manual. Build it with `nox -s docs`."""
 
 project = "monarch-mesh"
-extensions = ["myst_parser", "sphinx.ext.autodoc"]
+extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
 html_theme = "furo"
 html_show_copyright = False
 exclude_patterns = ["_build", "examples/**/*.md"]
