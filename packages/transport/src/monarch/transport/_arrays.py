@@ -6,6 +6,7 @@ confined to this module. Threading: any thread.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from pickle import PickleBuffer
 from typing import TYPE_CHECKING, Any
@@ -63,7 +64,40 @@ def plainly(function: Callable[..., Any], *args: Any) -> Any:
 
 def reduce_tensor(tensor: Tensor) -> Any:
     """Reduce a `torch.Tensor` or `torch.nn.Parameter`, but no subclass."""
-    return plainly(_reduce_tensor, tensor)
+    import torch
+
+    # Copying a large tensor empties the CPU's caches, so each step saved here counts several times.
+    if torch._C._is_torch_function_mode_enabled() or not _is_ordinary(torch, tensor):
+        return plainly(_reduce_tensor, tensor)
+    data = PickleBuffer(view_at(tensor.data_ptr(), tensor.nbytes, tensor))
+    return _rebuild_ordinary, (data, _name_of(tensor.dtype), *tensor.shape)
+
+
+def _is_ordinary(torch: Any, tensor: Tensor) -> bool:
+    """Whether a dtype, a shape and a run of bytes say all there is to say."""
+    return bool(
+        type(tensor) is torch.Tensor
+        and tensor.is_cpu
+        and tensor.layout is torch.strided
+        and not (tensor.requires_grad or tensor.is_quantized or tensor.is_nested)
+        and not (tensor.is_conj() or tensor.is_neg() or tensor._is_zerotensor() or tensor.__dict__)
+        and tensor.nbytes
+        and tensor.is_contiguous()
+    )
+
+
+@functools.cache
+def _name_of(dtype: Any) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def _rebuild_ordinary(data: Any, dtype_name: str, *shape: int) -> Any:
+    import torch
+
+    in_a_mode = torch._C._is_torch_function_mode_enabled() or torch.is_inference_mode_enabled()
+    if in_a_mode or len(shape) != 1 or type(data) is not memoryview:
+        return plainly(_dense, data, dtype_name, shape, None)
+    return torch.frombuffer(data, dtype=getattr(torch, dtype_name))
 
 
 def _reduce_tensor(tensor: Tensor) -> Any:
@@ -97,7 +131,7 @@ def _reduce_tensor(tensor: Tensor) -> Any:
                 tensor = tensor.detach().contiguous()
         nbytes = tensor.nbytes
         data = PickleBuffer(view_at(tensor.data_ptr(), nbytes, tensor)) if nbytes else None
-        make, args = None, (data, str(tensor.dtype)[6:], tuple(tensor.shape), strides)
+        make, args = None, (data, _name_of(tensor.dtype), tuple(tensor.shape), strides)
     return _rebuild_tensor, (make, args, extras), state, None, None, state and _set_attributes
 
 
