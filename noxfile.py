@@ -33,6 +33,8 @@ def environment(
     session, requirements, packages=PACKAGES, *, name="dev", base=sys.executable, torch=None
 ):
     """Install into `.nox/<name>` unless that was done already, and return its interpreter."""
+    # Tests start thousands of interpreters, which would each compile the checkout again.
+    session.env["PYTHONDONTWRITEBYTECODE"] = ""
     if name == "dev" and (own := os.environ.get("MONARCH_DEV_PYTHON")):
         return own
     home = ROOT / ".nox" / name

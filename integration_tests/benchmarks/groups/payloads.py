@@ -43,11 +43,11 @@ def memcpy(nbytes, count, effort):
     yield from floors.memcpy(nbytes, effort(count))
 
 
-for mib, count, targets in [
-    (1, 100, [beats("torchmonarch", 8)]),
-    (64, 8, [beats("torchmonarch", 15), beats("Ray zero-copy"), reaches("memcpy", 0.6)]),
+for mib, count, rounds, targets in [
+    (1, 100, 21, [beats("torchmonarch", 8)]),
+    (64, 8, 5, [beats("torchmonarch", 15), beats("Ray zero-copy"), reaches("memcpy", 0.6)]),
 ]:
-    row = Row(f"tensor_{mib}", f"{mib} MiB tensor as an argument", "GB/s", targets, rounds=5)
+    row = Row(f"tensor_{mib}", f"{mib} MiB tensor as an argument", "GB/s", targets, rounds)
     row.add("ours", partial(on_monarch, mib * MIB, count))
     row.add("torchmonarch", partial(on_monarch, mib * MIB, count // 2))
     row.add("Ray zero-copy", partial(on_ray, mib * MIB, count), "ray")

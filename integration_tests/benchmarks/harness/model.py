@@ -68,7 +68,7 @@ class Row:
     title: str
     unit: str
     targets: list[Target]
-    rounds: int = 7
+    rounds: int = 21
     cases: dict[str, Case] = field(default_factory=dict)
 
     def __post_init__(self):
