@@ -19,7 +19,7 @@ from torch import nn
 import monarch
 from monarch.simulator import calibrate, load_hardware
 
-WARM_UP, TIMED = 2, 7
+WARM_UP, TIMED, ROUNDS = 2, 5, 3
 TIME_TARGET, MEMORY_TARGET = 0.15, 0.05
 
 
@@ -120,15 +120,16 @@ def on_workers(function):
     return list(monarch.remote(function, propagate="inspect").call().get().values())
 
 
-def real_seconds(build, procs):
-    step = trainer(build, procs)
-    times = []
+def real_seconds(procs):
+    """The median step of each model. They take turns."""
+    times = {trainer(build, procs): [] for build in MODELS.values()}
     for _ in range(WARM_UP + TIMED):
-        start = time.perf_counter()
-        step()
-        on_workers(lambda: None)
-        times.append(time.perf_counter() - start)
-    return statistics.median(times[WARM_UP:])
+        for step, taken in times.items():
+            start = time.perf_counter()
+            step()
+            on_workers(lambda: None)
+            taken.append(time.perf_counter() - start)
+    return [statistics.median(taken[WARM_UP:]) for taken in times.values()]
 
 
 def real_peak(build, procs):
@@ -150,6 +151,16 @@ def predict(build, procs, hardware):
         return simulator.report(since=first).seconds, simulator.report().peak_memory_bytes
 
 
+def compare(procs, profile):
+    """For each model: the real and predicted step time, then the same for peak memory."""
+    hardware = load_hardware(profile) if profile else calibrate("cpu", procs=[procs])
+    with monarch.local_mesh(gpus_per_host=procs) as mesh, mesh.activate():
+        times = real_seconds(procs)
+        peaks = [real_peak(build, procs) for build in MODELS.values()]
+    predicted = [predict(build, procs, hardware) for build in MODELS.values()]
+    return [(t, p[0], peak, p[1]) for t, peak, p in zip(times, peaks, predicted, strict=True)]
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--profile", help="use this profile in place of calibrating")
@@ -158,12 +169,11 @@ def main():
     rows, time_errors, memory_errors = [], [], []
     for procs in (1, 2):
         print(f"Calibrating and running on {procs} proc(s)", file=sys.stderr)
-        hardware = load_hardware(args.profile) if args.profile else calibrate("cpu", procs=[procs])
-        with monarch.local_mesh(gpus_per_host=procs) as mesh, mesh.activate():
-            times = [real_seconds(build, procs) for build in MODELS.values()]
-            peaks = [real_peak(build, procs) for build in MODELS.values()]
-        for (name, build), seconds, peak in zip(MODELS.items(), times, peaks, strict=True):
-            predicted_seconds, predicted_peak = predict(build, procs, hardware)
+        # A shared machine's speed drifts, so calibrations and real runs alternate.
+        rounds = [compare(procs, args.profile) for _ in range(ROUNDS)]
+        for name, *figures in zip(MODELS, *rounds, strict=True):
+            medians = map(statistics.median, zip(*figures, strict=True))
+            seconds, predicted_seconds, peak, predicted_peak = medians
             time_errors.append(predicted_seconds / seconds - 1)
             memory_errors.append(predicted_peak / peak - 1)
             rows.append(

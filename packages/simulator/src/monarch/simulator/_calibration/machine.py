@@ -87,9 +87,12 @@ def _identity(device: str) -> tuple[str, int, float]:
 
 
 def _pooled(timings: Sequence[DeviceTimings]) -> tuple[OpSample, ...]:
+    """Take each workload from the rank that ran it slowest, which a real step would wait for."""
     times: dict[tuple[Any, ...], list[float]] = {}
-    for sample in (sample for timing in timings for sample in timing.samples):
-        times.setdefault(sample[:-1], []).append(sample.seconds)
+    for name in sorted({name for timing in timings for name in timing.steps}):
+        runs = [timing.steps[name] for timing in timings if name in timing.steps]
+        for sample in max(runs, key=lambda run: sum(each.seconds for each in run)):
+            times.setdefault(sample[:-1], []).append(sample.seconds)
     return tuple(OpSample._make((*key, _rounded(statistics.fmean(t)))) for key, t in times.items())
 
 

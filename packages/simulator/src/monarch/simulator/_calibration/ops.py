@@ -6,9 +6,7 @@ Threading: call from one thread; torch's own threads are left as they are.
 from __future__ import annotations
 
 import functools
-import statistics
 import time
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -26,7 +24,7 @@ Clock = Callable[[], float]
 class DeviceTimings(NamedTuple):
     flops: dict[str, float]
     memory_bandwidth: float
-    samples: tuple[OpSample, ...]
+    steps: dict[tuple[str, int], list[OpSample]]  # the ops of each workload, by dtype and number
 
 
 def measure_device(
@@ -55,23 +53,24 @@ def measure_device(
     bandwidth = 2 * source.nbytes / best(torch.Tensor.copy_, torch.empty_like(source), source)
     del source
 
-    times: dict[tuple[str, str, str, float, float], list[float]] = defaultdict(list)
+    steps = {}
     for dtype in dtypes:
         for index, workload in enumerate(workloads(scale)):
             if index and workload.flops / flops[dtype] + workload.nbytes / bandwidth > longest:
                 continue
             step = workload.build(functools.partial(make, dtype))
-            for k, seconds in _time_ops(step, repeats, device, clock):
-                if k.nbytes:
-                    times[k.op, k.dtype, k.layout, k.flops, k.nbytes].append(seconds)
-    samples = (OpSample(*key, float(f"{statistics.fmean(t):.4g}")) for key, t in times.items())
-    return DeviceTimings(flops, bandwidth, tuple(sorted(samples)))
+            steps[dtype, index] = [
+                OpSample(k.op, k.dtype, k.layout, k.flops, k.nbytes, seconds)
+                for k, seconds in _time_ops(step, repeats, device, clock)
+                if k.nbytes
+            ]
+    return DeviceTimings(flops, bandwidth, steps)
 
 
 def _time_ops(
     step: TrainingStep, repeats: int, device: str, clock: Clock
 ) -> list[tuple[Kernel, float]]:
-    """Describe the ops on a first run, which also warms up; then take each one's median time."""
+    """Describe the ops on a first run, which also warms up; then time them in the median run."""
     with torch.enable_grad():
         with Watcher() as described:
             step()
@@ -80,9 +79,9 @@ def _time_ops(
             with _Time(device, clock) as timed:
                 step()
             runs.append(timed.seconds)
-    return [
-        (k, statistics.median(times)) for k, *times in zip(described.kernels, *runs, strict=True)
-    ]
+    # A median for each op would drop the stalls, of which every real step has some.
+    typical = sorted(runs, key=sum)[len(runs) // 2]
+    return list(zip(described.kernels, typical, strict=True))
 
 
 def _timed(device: str, clock: Clock, op: Any, args: Any, kwargs: Any) -> tuple[Any, float]:
