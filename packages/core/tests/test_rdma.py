@@ -443,3 +443,24 @@ def test_spawning_and_cpu_transfers_leave_cuda_alone(run_script):
         print(early, torch.cuda.is_initialized(), local.sum().item())
     """
     assert run_script(script).stdout.split()[-3:] == ["False", "False", "4.0"]
+
+
+def test_backward_through_an_overwritten_weight_raises():
+    source = torch.full((2,), 5.0)
+    buffer, shared = RDMABuffer(source), share([source])
+    for read in (
+        buffer.read_into,
+        lambda weight: shared.read_into([weight.detach()]),
+        lambda weight: RDMAAction().read_remote(weight, buffer).submit(),
+    ):
+        weight = torch.ones(2, requires_grad=True)
+        loss = weight.square().sum()
+        read(weight).get(timeout=PATIENCE)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()
+        with torch.inference_mode():
+            frozen = torch.ones(2)
+        read(frozen).get(timeout=PATIENCE)
+        assert frozen.tolist() == [5, 5]
+    buffer.drop().get(timeout=PATIENCE)
+    shared.drop().get(timeout=PATIENCE)

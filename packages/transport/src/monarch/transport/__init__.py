@@ -52,6 +52,7 @@ if TYPE_CHECKING:
     from ._transfer.regions import try_drop as try_drop
     from ._transfer.server import serve_transfers as serve_transfers
     from ._transfer.spans import Span as Span
+    from ._transfer.spans import note_overwritten as note_overwritten
     from ._transfer.spans import span_of as span_of
     from ._transfer.stream import PathUnavailable as PathUnavailable
     from ._transfer.stream import Peer as Peer
@@ -79,7 +80,7 @@ _EXPORTS = {
         "this_machine",
         "try_drop",
     ),
-    "_transfer.spans": ("Span", "span_of"),
+    "_transfer.spans": ("Span", "note_overwritten", "span_of"),
     "_handshake": ("Refused", "admit", "dial", "same_machine"),
     "_credentials": ("Credentials", "Tls", "default_secret"),
     "_schemes": ("Scheme",),

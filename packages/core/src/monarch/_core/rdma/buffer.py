@@ -18,8 +18,11 @@ class _Copy(NamedTuple):
     offset: int
     span: transport.Span
     writing: bool
+    target: Any = None
 
     def transfer(self, timeout: float | None) -> transport.Transfer:
+        if self.target is not None:
+            transport.note_overwritten([self.target])
         return self.buffer._transfer([(0, self.offset, self.span)], self.writing, timeout)
 
 
@@ -62,7 +65,8 @@ class RDMABuffer(Handle):
                 f"The destination local memory size ({span.nbytes}) must be >= remote buffer size "
                 f"({room}). Pass offset= to read a part."
             )
-        return _Copy(self, int(offset or 0), span._replace(nbytes=min(span.nbytes, room)), False)
+        span = span._replace(nbytes=min(span.nbytes, room))
+        return _Copy(self, int(offset or 0), span, False, dst)
 
     def _writing(self, src: Any, offset: int) -> _Copy:
         span, room = transport.span_of(src), self._room(offset)

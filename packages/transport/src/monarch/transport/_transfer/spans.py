@@ -54,6 +54,13 @@ def span_of(data: Any) -> Span:
     return Span(address_of(view), view.nbytes, HOST, not view.readonly, view)
 
 
+def note_overwritten(targets: Iterable[Any]) -> None:
+    """Tell autograd, so that a backward through the old values raises instead of being wrong."""
+    if (torch := sys.modules.get("torch")) is not None:
+        tensors = [target for target in targets if isinstance(target, torch.Tensor)]
+        torch.autograd.graph.increment_version(tensors)
+
+
 def require_own_memory(tensor: Any) -> None:
     torch = sys.modules["torch"]
     if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:

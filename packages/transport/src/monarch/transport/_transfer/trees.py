@@ -9,7 +9,7 @@ from typing import Any
 
 from .._arrays import plainly
 from . import cuda
-from .spans import Span, require_own_memory, span_of, tensor_span
+from .spans import Span, note_overwritten, require_own_memory, span_of, tensor_span
 
 Name = tuple[Any, ...]
 Layout = dict[Name, tuple[int, str, tuple[int, ...], tuple[int, ...] | None]]
@@ -131,6 +131,8 @@ def _match(layout: Layout, tree: Any, writing: bool) -> Match:
             "Names, shapes and dtypes must match what was shared, so nothing was copied:\n  "
             + "\n  ".join(problems)
         )
+    if not writing:
+        note_overwritten(leaves.values())
     if stand_ins and not writing:
         return places, partial(plainly, _copy_back, stand_ins)
     for leaf, spare in stand_ins:
