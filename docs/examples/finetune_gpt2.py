@@ -73,6 +73,9 @@ def main() -> None:
             tokens = tokenizer(
                 texts, padding=True, truncation=True, max_length=128, return_tensors="pt"
             )
+            # The model branches on whether its batch has padding, and the ranks must agree.
+            for name, filler in (("input_ids", tokenizer.pad_token_id), ("attention_mask", 0)):
+                tokens[name] = torch.nn.functional.pad(tokens[name], (0, 1), value=filler)
         return monarch.distribute(tokens, split={"dp": 0}).to(args.device)
 
     procs = this_host().spawn_procs(per_host={"dp": args.procs})

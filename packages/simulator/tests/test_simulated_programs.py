@@ -172,3 +172,13 @@ def test_a_hugging_face_model_trains_and_generates(simulate, tmp_path):
     # A mask that was taken for zeros would rule this kernel out.
     assert "aten._scaled_dot_product_flash_attention_backward" in names
     assert model.eval().generate(tokens[:1, :5], max_new_tokens=2).shape == (1, 7)
+
+
+def test_composite_ops_work_with_and_without_tensors(simulate):
+    simulate()
+    assert torch.promote_types(torch.bfloat16, torch.float32) is torch.float32
+    assert not torch.can_cast(torch.float32, torch.int32)
+    x = torch.empty(2, 3, device="cuda", dtype=torch.bfloat16)
+    assert torch.result_type(x, 1.0) is torch.bfloat16
+    with torch.inference_mode():
+        assert nn.functional.linear(x.reshape(2, 3), x).shape == (2, 2)

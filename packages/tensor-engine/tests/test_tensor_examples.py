@@ -21,7 +21,7 @@ def test_an_example_matches_one_process(name, ending, capsys):
 @pytest.mark.timeout(900)
 def test_the_fine_tune_learns_and_saves(run_script):
     text = (EXAMPLES / "finetune_gpt2.py").read_text(encoding="utf-8")
-    output = run_script(text, "--steps", 6, timeout=800).stdout
+    output = run_script(text, "--steps", 6, "--batch", 1, timeout=800).stdout
     losses = [float(loss) for loss in re.findall(r"loss (\S+)", output)]
     assert len(losses) == 6
     assert losses[-1] < losses[0]

@@ -1,6 +1,7 @@
 """Ops, views, autograd and reading values, on real workers that share this process."""
 
 import copy
+import dataclasses
 import gc
 import io
 import operator
@@ -303,6 +304,30 @@ def test_save_load_and_deepcopy(mesh):
     assert type(saved["weight"]) is torch.Tensor
     model.load_state_dict(saved)
     assert_close(inspect(model.state_dict()), saved)
+
+
+def test_distribute_takes_arrays_and_dataclasses(mesh):
+    batch = dataclasses.make_dataclass("Batch", ["rows", "name"], frozen=True)
+    whole = batch(np.arange(4)[::-1], "kept")
+    parts = distribute(whole, mesh, split={"dp": 0})
+    assert (inspect(parts.rows, dp=1).tolist(), parts.name) == ([1, 0], "kept")
+    assert whole.rows.tolist() == [3, 2, 1, 0]
+
+
+def test_an_optimizer_that_has_stepped_goes_on_once_distributed(mesh):
+    def step(model, optimizer):
+        optimizer.zero_grad()
+        model.weight.square().sum().backward()
+        optimizer.step()
+
+    plain = nn.Linear(3, 2)
+    pairs = [(m, torch.optim.AdamW(m.parameters(), 0.1)) for m in (plain, copy.deepcopy(plain))]
+    for pair in (*pairs, pairs[0]):
+        step(*pair)
+    moved = distribute(pairs[1], mesh)
+    with mesh.activate():
+        step(*moved)
+    assert_close(inspect(moved[0].weight), plain.weight.detach())
 
 
 def test_distribute_splits_and_keeps_ties(mesh):

@@ -6,11 +6,13 @@ Threading: on the calling thread.
 from __future__ import annotations
 
 import copy
+import dataclasses
 import sys
 from collections import UserDict
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 
 from monarch.tensor_engine import _kernels
@@ -143,7 +145,26 @@ class _Copier:
             mapping = copy.copy(leaf)
             mapping.update(torch_private.tree_map(self.leaf, dict(leaf)))
             return mapping
+        if isinstance(leaf, torch.optim.Optimizer):
+            return self._optimizer(leaf)
+        if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biufc":
+            with torch_private.local_torch():
+                tensor = torch.from_numpy(leaf.copy())
+            return self._copy(tensor)
+        if dataclasses.is_dataclass(leaf) and not isinstance(leaf, type):
+            record = copy.copy(leaf)
+            for field in dataclasses.fields(leaf):
+                value = torch_private.tree_map(self.leaf, getattr(leaf, field.name))
+                object.__setattr__(record, field.name, value)  # it may be frozen
+            return record
         return leaf
+
+    def _optimizer(self, optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
+        for kept in optimizer.state.values():
+            # The controller reads the step count at every step, so that stays here.
+            moved = {name: value for name, value in kept.items() if name != "step"}
+            kept.update(torch_private.tree_map(self.leaf, moved))
+        return optimizer
 
     def _module(self, module: torch.nn.Module) -> torch.nn.Module:
         parameters = {n: p for n, p in module.named_parameters() if not self._is_here(p)}
@@ -178,7 +199,8 @@ def distribute(obj: T, mesh: Any = None, split: Mapping[str, int] | None = None)
     """Copy a tensor, or a pytree of them, onto a mesh (by default the active one).
 
     Every process gets the whole of each tensor, except that `split={"mesh_dim": tensor_dim}`
-    gives each its equal part along that dimension. A module is converted in place.
+    gives each its equal part along that dimension. A module or an optimizer is converted in
+    place, and a numpy array becomes a tensor.
     """
     target = state.get_active_mesh() if mesh is None else as_device_mesh(mesh)
     target.size(tuple(split or ()))  # refuses an unknown dimension

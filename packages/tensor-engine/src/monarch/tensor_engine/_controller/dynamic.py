@@ -19,6 +19,8 @@ from monarch.tensor_engine._controller.references import Reference
 from monarch.tensor_engine._controller.tensor import Tensor, rebind
 from monarch.tensor_engine._kernels import Box, open_box, run_boxed
 
+_MOST_DENSE_BYTES = 64 << 20  # Some kernels refuse the zero strides of a larger stand-in.
+
 
 def _sketch(description: Any) -> str:
     return ", ".join(
@@ -28,7 +30,7 @@ def _sketch(description: Any) -> str:
 
 def _stand_in(tensor: Tensor, written: bool) -> torch.Tensor:
     value, spec = modelled(tensor), tensor._handle.spec
-    if value is None and not written:
+    if value is None and not written and spec.nbytes > _MOST_DENSE_BYTES:
         return torch.zeros((), dtype=spec.dtype).expand(spec.shape)  # it may be larger than RAM
     return inference.zeros(spec) if value is None else value
 

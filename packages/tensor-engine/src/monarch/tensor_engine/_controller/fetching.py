@@ -116,7 +116,9 @@ def agreed(
         lines.append(f"  rank {rank} ({where}){more}: {shown(answers[indices[0]])}\n")
     raise RanksDisagree(
         f"The controller needs one {what}, but the ranks disagree:\n{''.join(lines)}"
-        "Combine them with tensor.reduce(...), or look at one with monarch.inspect(tensor, ...)."
+        "Combine them with tensor.reduce(...), or look at one with monarch.inspect(tensor, ...). "
+        "If a library asks, give the ranks inputs that are alike in this: for an attention mask, "
+        "pad every row by at least one token."
     )
 
 

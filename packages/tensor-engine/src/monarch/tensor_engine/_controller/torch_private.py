@@ -109,7 +109,9 @@ def call_kernel(op: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def decompose(op: Any, *args: Any, **kwargs: Any) -> Any:
-    return op._op_dk(_Key.CompositeImplicitAutograd, *args, **kwargs)
+    # A function mode would call the op itself again, without the key.
+    with _C.DisableTorchFunction():
+        return op._op_dk(_Key.CompositeImplicitAutograd, *args, **kwargs)
 
 
 def in_custom_forward() -> bool:
