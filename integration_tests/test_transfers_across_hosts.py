@@ -11,7 +11,7 @@ from rigs.namespaces import Network
 
 from monarch.transport import nixl_package
 
-ENV = {**os.environ, "MONARCH_SECRET": "a secret for tests"}
+ENV = {**os.environ, "MONARCH_SECRET": "a secret for tests", "UCX_TCP_BRIDGE_ENABLE": "y"}
 EXAMPLE = Path(__file__).parents[1] / "docs" / "examples" / "rl.py"
 
 WORKER = """
@@ -86,6 +86,9 @@ def test_bytes_cross_three_hosts(paths, way):
     # Without the second setting, a machine with an RDMA adapter would not choose TCP.
     choose = f"import monarch; monarch.configure(rdma_paths={paths!r}, rdma_disable_ibverbs=True)"
     with three_hosts() as net:
+        if way == "nixl":  # UCX finds interfaces in /sys, which shows those of whoever mounted it.
+            for host in net.hosts:
+                host.run(["mount", "-t", "sysfs", "-o", "ro", "sysfs", "/sys"])
         done = net.hosts[0].run([sys.executable, "-c", choose + SETUP + ROUND_TRIP], env=ENV)
     assert done.stdout.splitlines() == [f"{way} {way}", f"{way} True", "True"]
 
