@@ -227,10 +227,10 @@ def intercept(name: str, kernel: Callable[..., Any]) -> None:
     """
     packet, _, overload = name.partition(".")
     op = getattr(getattr(torch.ops.aten, packet), overload or "default")
-    below = _C._dispatch_keyset_full_after(_Key.PythonTLSSnapshot)
+    usual = torch.library.get_kernel(op, _Key.PythonTLSSnapshot)
 
     def entry(keys: Any, *args: Any, **kwargs: Any) -> Any:
-        return kernel(functools.partial(op.redispatch, keys & below), *args, **kwargs)
+        return kernel(functools.partial(usual.call_boxed, keys), *args, **kwargs)
 
     if not _libraries:
         _libraries.append(torch.library.Library("aten", "IMPL"))

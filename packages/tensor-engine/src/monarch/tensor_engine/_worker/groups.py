@@ -123,6 +123,18 @@ class SingleControllerProcessGroupWrapper(dist.ProcessGroup):
             table.pop(self, None)
 
 
+def _all_to_all_flat(group: Any, outputs: list[torch.Tensor], inputs: list[torch.Tensor]) -> Any:
+    """Exchange lists through one flat tensor, which is all that gloo takes in torch 2.11."""
+    sizes = [[part.numel() for part in parts] for parts in (outputs, inputs)]
+    sent = torch.cat([part.reshape(-1) for part in inputs])
+    received = sent.new_empty(sum(sizes[0]))
+    work = group.alltoall_base(received, sent, *sizes, torch._C._distributed_c10d.AllToAllOptions())
+    work.wait()
+    for output, part in zip(outputs, received.split(sizes[0]), strict=True):
+        output.copy_(part.view(output.shape))
+    return work
+
+
 def _forward(name: str, aliases: tuple[str, ...] = ()) -> Callable[..., Any]:
     target = next(each for each in (*aliases, name) if hasattr(dist.ProcessGroup, each))
     flat = name in _GATHER_NAMES + _SCATTER_NAMES
@@ -132,7 +144,12 @@ def _forward(name: str, aliases: tuple[str, ...] = ()) -> Callable[..., Any]:
         if flat and args[0].is_contiguous():
             # gloo takes only the concatenated form of these; NCCL also takes the stacked one.
             args = (args[0].view(-1), args[1].reshape(-1), *args[2:])
-        work = getattr(self._communicator(), target)(*args, **kwargs)
+        try:
+            work = getattr(self._communicator(), target)(*args, **kwargs)
+        except RuntimeError as error:
+            if name != "alltoall" or "does not support" not in str(error):
+                raise
+            work = _all_to_all_flat(self._communicator(), *args[:2])
         return _Message(work) if message and args[0][0].is_cpu else work
 
     return method
