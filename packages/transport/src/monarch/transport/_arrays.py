@@ -70,7 +70,7 @@ def reduce_tensor(tensor: Tensor) -> Any:
     if torch._C._is_torch_function_mode_enabled() or not _is_ordinary(torch, tensor):
         return plainly(_reduce_tensor, tensor)
     data = PickleBuffer(view_at(tensor.data_ptr(), tensor.nbytes, tensor))
-    return _rebuild_ordinary, (data, _name_of(tensor.dtype), *tensor.shape)
+    return _rebuild_ordinary, (data, name_of_dtype(tensor.dtype), *tensor.shape)
 
 
 def _is_ordinary(torch: Any, tensor: Tensor) -> bool:
@@ -87,7 +87,7 @@ def _is_ordinary(torch: Any, tensor: Tensor) -> bool:
 
 
 @functools.cache
-def _name_of(dtype: Any) -> str:
+def name_of_dtype(dtype: Any) -> str:
     return str(dtype).removeprefix("torch.")
 
 
@@ -131,7 +131,7 @@ def _reduce_tensor(tensor: Tensor) -> Any:
                 tensor = tensor.detach().contiguous()
         nbytes = tensor.nbytes
         data = PickleBuffer(view_at(tensor.data_ptr(), nbytes, tensor)) if nbytes else None
-        make, args = None, (data, _name_of(tensor.dtype), tuple(tensor.shape), strides)
+        make, args = None, (data, name_of_dtype(tensor.dtype), tuple(tensor.shape), strides)
     return _rebuild_tensor, (make, args, extras), state, None, None, state and _set_attributes
 
 

@@ -96,9 +96,10 @@ def portable(function: Callable[..., Any]) -> Callable[..., Any]:
     name = getattr(function, "__name__", "")
     module = sys.modules.get(module_name)
     decorated: object = getattr(getattr(module, name, None), "_monarch_function", None)
+    if decorated is not function:
+        return function
     by_value = ("__main__", *cloudpickle.list_registry_pickle_by_value())
-    travels = any(f"{module_name}.".startswith(f"{package}.") for package in by_value)
-    if travels or decorated is not function:
+    if any(f"{module_name}.".startswith(f"{package}.") for package in by_value):
         return function
     return Imported(f"{module_name}:{name}")
 

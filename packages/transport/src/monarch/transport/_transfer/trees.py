@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
-from .._arrays import plainly
+from .._arrays import name_of_dtype, plainly
 from . import cuda
 from .spans import Span, note_overwritten, require_own_memory, span_of, tensor_span
 
@@ -57,7 +57,7 @@ def _without_modes(function: Any, *args: Any) -> Any:
 
 def _signature(leaf: Any, tensor: Any) -> tuple[str, tuple[int, ...]]:
     if isinstance(leaf, tensor):
-        return str(leaf.dtype)[6:], tuple(leaf.shape)
+        return name_of_dtype(leaf.dtype), tuple(leaf.shape)
     if hasattr(leaf, "dtype"):
         return str(leaf.dtype), tuple(leaf.shape)
     view = memoryview(leaf)
