@@ -20,10 +20,12 @@ from weakref import ref
 from monarch import transport
 from monarch._core import settings
 from monarch._core.actors.context import Instance, current_message
-from monarch._core.actors.delivery import Delivery, IncomingCall, ReplyPort
+from monarch._core.actors.delivery import Delivery, IncomingCall
 from monarch._core.actors.errors import ActorError, error_text, format_error, pack_error
+from monarch._core.actors.loans import answer_lender
 from monarch._core.actors.payload import NO_KEYWORDS, pack_value, split_extras, unpack_arguments
 from monarch._core.actors.ports import Port
+from monarch._core.actors.reply_port import ReplyPort
 from monarch._core.futures.future import Future, Promise
 from monarch._core.meshes.placement import Placement
 from monarch._core.runtime import hooks, wire
@@ -221,7 +223,9 @@ class Cell(Instance):
         _, name, explicit_port, _ = delivery.route
         if explicit_port:
             args = (self._response_port(delivery), *args)
-        return getattr(self.actor, name) if name else _nothing, args, kwargs or NO_KEYWORDS
+        if not name:
+            return answer_lender if explicit_port else _nothing, args, NO_KEYWORDS
+        return getattr(self.actor, name), args, kwargs or NO_KEYWORDS
 
     def intercepted(self, delivery: Delivery) -> ExitStack:
         annotations = (delivery.extras or {}).get("annotations", {})

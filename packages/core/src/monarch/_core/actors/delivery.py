@@ -1,27 +1,22 @@
-"""One call on the receiving side, and the ways to answer it."""
+"""One call on the receiving side."""
 
 from __future__ import annotations
 
 import marshal
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
-from monarch._core.actors.errors import pack_error
-from monarch._core.actors.payload import Payload
-from monarch._core.actors.ports import Port
-from monarch._core.runtime import slot, wire
+from monarch._core.runtime import wire
 from monarch._core.runtime.link import Link, Loss
-from monarch._core.runtime.wire import MESSAGE_OVERHEAD, ONE_WAY, ProcAddress
+from monarch._core.runtime.wire import MESSAGE_OVERHEAD, ONE_WAY
 from monarch._core.shape import Extent
 from monarch.transport import REPLY, Buffers, Frame
 
-if TYPE_CHECKING:
-    from monarch._core.actors.cell import Cell
-
-T = TypeVar("T")
-
 
 class Route(NamedTuple):
-    """A decoded call route. An empty `method` only asks whether the actor has started."""
+    """A decoded call route.
+
+    An empty `method` asks whether the actor has started or, with a port, about a loan.
+    """
 
     uid: str
     method: str
@@ -69,48 +64,3 @@ class Delivery:
         elif destination is not None and loss.expected and self.token:
             why = f"the actor has status: stopped ({loss.cause})"
             self.link.send(wire.BOUNCE, 0, self.token, 0, 0, marshal.dumps((destination, why)))
-
-
-class ReplyPort(Port[T]):
-    """The port of an endpoint that answers by itself. It can be handed to another actor."""
-
-    def __init__(
-        self,
-        address: ProcAddress,
-        token: int | None,
-        cell: Cell | None = None,
-        delivery: Delivery | None = None,
-    ) -> None:
-        super().__init__(address, b"", once=token is not None)
-        self._token = token
-        self._cell = cell
-        self._delivery = delivery
-
-    def _post(self, payload: Payload) -> None:
-        flags, body, buffers = payload
-        if self._token is None:
-            return  # The caller broadcast, and wants no answer.
-        if self._delivery is not None:
-            self._delivery.link.send(REPLY, flags, self._token, 0, 0, b"", body, buffers)
-        else:
-            link = slot.runtime().links.to(self._address)
-            link.send(wire.FORWARDED_REPLY, flags, self._token, 0, 0, b"", body, buffers)
-        self._let_go()
-
-    def _let_go(self) -> None:
-        cell, self._cell = self._cell, None
-        if cell is not None:
-            cell.unanswered.discard(self._delivery)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        self._let_go()
-        return ReplyPort, (self._address, self._token)
-
-    def __del__(self) -> None:
-        cell, delivery = self._cell, self._delivery
-        if cell is not None and cell.end is None and delivery in cell.unanswered:
-            error = RuntimeError(
-                "The endpoint dropped its response port without an answer. "
-                "Call port.send(value) or port.exception(error)."
-            )
-            self._post((wire.RAISED, pack_error(error), None))
