@@ -135,6 +135,17 @@ def test_a_death_fails_its_calls_is_reported_once_and_can_be_restarted(how, says
     assert actors.bump.call().get().values() == [4, 1]
 
 
+def test_a_restart_straight_after_a_kill_replaces_the_rank(faults):
+    actors = workers()
+    actors.bump.call().get()
+    os.kill(actors.slice(n=1).run.call_one(lambda actor: os.getpid()).get(), signal.SIGKILL)
+    actors.restart().get()
+    assert actors.bump.call().get().values() == [2, 1]
+    assert faults.get().crashed_ranks == [1]
+    actors.restart().get()
+    assert actors.bump.call().get().values() == [3, 2]
+
+
 def test_a_raising_constructor(faults):
     actors = workers(broken_rank=0)
     assert actors.initialized.get() is None

@@ -79,6 +79,20 @@ def test_an_unseen_failure_wakes_a_sleeping_script(run_script):
     assert "code 7" in done.stderr and "KeyboardInterrupt" in done.stderr
 
 
+def test_an_unseen_failure_just_before_the_end_fails_the_script(run_script):
+    done = run_script(
+        "import atexit; atexit.register(print, 'later hooks still run')"
+        + script("""
+        from monarch._core.supervision import faults
+        faults.GRACE = 999
+        monarch.actor.wait([actor.run.call_one(lambda: os._exit(7))])
+        """),
+        check=False,
+    )
+    assert (done.returncode, done.stdout) == (1, "later hooks still run\n")
+    assert done.stderr.count("Unhandled monarch error") == 1
+
+
 def test_a_failure_that_was_caught_does_not_interrupt(run_script):
     done = run_script(
         script("""

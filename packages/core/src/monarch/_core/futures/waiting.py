@@ -98,6 +98,28 @@ class Mapped(Future[U]):
             return ERROR, error
 
 
+class Chained(Future[T]):
+    """The outcome of `step()`, which runs once `first` is done and must not block."""
+
+    def __init__(self, first: Future[Any], step: Callable[[], Future[T]], what: str) -> None:
+        self._what = what
+        first._when_done(partial(self._go_on, step))
+
+    def _go_on(self, step: Callable[[], Future[T]]) -> None:
+        try:
+            second = step()
+        except Exception as error:
+            self._fail(error)
+        else:
+            second._when_done(partial(self._settle, (ENCODED, second)))
+
+    def _describe(self) -> str:
+        return self._what
+
+    def _decode(self, encoded: Future[T]) -> Outcome:
+        return encoded._final()
+
+
 def _distinct(futures: Iterable[Future[T]]) -> list[Future[T]]:
     every = list(futures)
     for future in every:

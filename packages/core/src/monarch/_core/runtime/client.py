@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import ctypes
 import os
 import socket
 import sys
@@ -178,12 +179,21 @@ def _at_exit() -> None:
     patience = _INTERRUPTED_PATIENCE if interrupted else EXIT_PATIENCE
     timeout = 3 * patience + (0 if interrupted else 2 * settings.get("cleanup_timeout"))
     try:
-        faults.report_pending()
+        if faults.report_pending():
+            _fail_the_exit()
         _wait_quietly(
             _begin_end(running, lambda end, *args: end(*args), patience, timeout), timeout
         )
     except KeyboardInterrupt:
         pass  # The agent ends the procs when this process is gone.
+
+
+def _fail_the_exit() -> None:
+    # Python's exit hooks cannot set the status, and `os._exit` would skip the remaining ones.
+    # C's run after Python has finished, the last registered first.
+    libc = ctypes.CDLL(None)
+    libc.__cxa_atexit(libc._exit, ctypes.c_void_p(1), None)
+    libc.__cxa_atexit(libc.fflush, None, None)
 
 
 def _wait_quietly(future: Future[Any], timeout: float) -> None:

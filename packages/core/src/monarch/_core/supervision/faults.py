@@ -47,11 +47,14 @@ def raise_fault(failure: MeshFailure) -> None:
         slot.runtime().poller.call_later(GRACE, partial(_after_grace, failure))
 
 
-def report_pending() -> None:
-    """Print the failures that nobody has seen, since the program is about to end."""
+def report_pending() -> bool:
+    """Print the failures that nobody has seen. Return whether one was due to interrupt."""
+    fatal = False
     while _pending:
         if _is_news(failure := _pending.pop(0)):
             _print(failure, None)
+            fatal |= not failure._classic
+    return fatal
 
 
 def allow_interrupts() -> None:

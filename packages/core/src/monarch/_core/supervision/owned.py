@@ -20,7 +20,7 @@ from monarch._core.actors.errors import SupervisionError
 from monarch._core.actors.payload import NOTHING, Payload
 from monarch._core.actors.replies import Arrivals, Replies, Target
 from monarch._core.futures.future import Future, Promise, completed
-from monarch._core.futures.waiting import Mapped, after_all
+from monarch._core.futures.waiting import Chained, Mapped, after_all
 from monarch._core.meshes.placement import Destination, Placement
 from monarch._core.runtime import wire
 from monarch._core.runtime.link import Loss, copy_buffers
@@ -185,12 +185,26 @@ class OwnedActors(Owned):
         super().forget()
 
     def restart(self, view: Shape) -> Future[None]:
+        if self._failed_in(view):
+            return self._restart_failed(view)
+        # A process that was killed just now has yet to be reported.
+        checked = self._ask_all(
+            self.placement.destinations(view), wire.SYNC, 0, b"", _FENCE_PATIENCE
+        )
+        return Chained(checked, partial(self._restart_failed, view), f"{self._label} to restart")
+
+    def _failed_in(self, view: Shape) -> dict[int, Fault]:
         supervisor = self.runtime.supervisor
         with supervisor.lock:
             entry = supervisor.ledger.entries.get(self.uid)
             if entry is None:
                 raise RuntimeError(f"The {self._label} was stopped, so it cannot be restarted.")
-            failed = {r: f for r, f in sorted(entry.failed.items()) if view.index_of(r) is not None}
+            return {r: f for r, f in sorted(entry.failed.items()) if view.index_of(r) is not None}
+
+    def _restart_failed(self, view: Shape) -> Future[None]:
+        supervisor = self.runtime.supervisor
+        with supervisor.lock:
+            failed = self._failed_in(view)
             for root_rank, fault in failed.items():
                 supervisor.apply(Restarted(self.uid, root_rank))
                 if fault.proc_died:
