@@ -330,6 +330,18 @@ def test_an_optimizer_that_has_stepped_goes_on_once_distributed(mesh):
     assert_close(inspect(moved[0].weight), plain.weight.detach())
 
 
+def test_a_module_that_is_refused_stays_as_it_was(mesh):
+    model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 2))
+    inputs = torch.ones(2, requires_grad=True)
+    expected = model(inputs).tolist()
+    held = model[1](inputs)
+    with pytest.raises(RuntimeError, match=r"'1\.weight' while a view"):
+        distribute(model, mesh)
+    assert {type(p) for p in model.parameters()} == {torch.nn.Parameter}
+    del held
+    assert distribute(model, mesh)(distribute(inputs, mesh)).tolist() == expected
+
+
 def test_distribute_splits_and_keeps_ties(mesh):
     whole = torch.arange(8).view(2, 4)
     parts = distribute({"x": whole, "name": "kept"}, mesh, split={"dp": 1})

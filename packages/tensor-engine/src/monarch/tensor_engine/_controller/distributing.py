@@ -10,6 +10,7 @@ import dataclasses
 import sys
 from collections import UserDict
 from collections.abc import Mapping
+from contextlib import ExitStack
 from typing import Any, TypeVar
 
 import numpy as np
@@ -168,21 +169,21 @@ class _Copier:
 
     def _module(self, module: torch.nn.Module) -> torch.nn.Module:
         parameters = {n: p for n, p in module.named_parameters() if not self._is_here(p)}
-        for parameter in parameters.values():
-            _shard_shape(parameter, self._place, self._split or {})  # before anything changes
-        with torch_private.unreferenced_weights(module):
+        with torch_private.unreferenced_weights(module), ExitStack() as undo:
             for name, parameter in parameters.items():
-                self._swap(name, parameter)
+                undo.callback(torch.utils.swap_tensors, parameter, self._swap(name, parameter))
             for each in module.modules():
                 # Buffers, and tensors kept as plain attributes.
                 held = dict(each.named_buffers(recurse=False, remove_duplicate=False))
                 for name, value in (held | vars(each)).items():
                     if isinstance(value, torch.Tensor):
                         setattr(each, name, self.leaf(value))
+                        undo.callback(setattr, each, name, value)
+            undo.pop_all()
         return module
 
-    def _swap(self, name: str, parameter: torch.Tensor) -> None:
-        """Keep the object, so that ties and an optimizer made earlier still hold."""
+    def _swap(self, name: str, parameter: torch.Tensor) -> torch.Tensor:
+        """Return the old contents. The object stays, so ties and earlier optimizers hold."""
         replacement = self._copy(parameter)
         if parameter.grad is not None:
             replacement.grad = self._copy(parameter.grad)
@@ -193,6 +194,7 @@ class _Copier:
                 f"Cannot distribute the parameter {name!r} while a view of it or an autograd "
                 "graph holds it. Delete the outputs of earlier forward passes, and try again."
             ) from error
+        return replacement
 
 
 def distribute(obj: T, mesh: Any = None, split: Mapping[str, int] | None = None) -> T:
