@@ -80,7 +80,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--nnodes", type=_host_range, metavar="N", help="insist on N hosts")
     group.add_argument(*_spellings("rdzv-id"), metavar="ID", help="becomes TORCHELASTIC_RUN_ID")
     group.add_argument("--standalone", action="store_true", help="has no effect")
-    for name in ("rdzv-backend", "rdzv-endpoint", "rdzv-conf", "monitor-interval"):
+    for name in ("rdzv-backend", "rdzv-endpoint", "rdzv-conf", "monitor-interval", "tee"):
         group.add_argument(*_spellings(name), metavar="X", help="has no effect")
     group.add_argument(*_spellings("node-rank"), type=_node_rank, metavar="0", help="only 0")
     parser.add_argument("script", metavar="SCRIPT", help="a path that every host can read")
