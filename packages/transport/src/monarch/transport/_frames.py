@@ -76,7 +76,7 @@ def decode(data: bytes) -> tuple[list[Frame], int]:
         frames.append(
             (kind, flags, token, rank, slot, data[route_start:body_start], data[body_start:end])
         )
+        if end == length or kind == CHUNK:
+            return frames, end
         start = end
-        if kind == CHUNK:
-            break
     return frames, start

@@ -29,6 +29,9 @@ from typing import Protocol
 from ._spin import Poll, Spinner
 
 LEASE = 0.002
+_BUSY_LEASE = 0.008
+_BUSY_TAKES_A_SECOND = 1500
+_MOST_HAND_OFFS = 16
 _LONGEST_POLL = 86_400.0
 
 
@@ -202,11 +205,14 @@ class Poller:
     def wait(self, waiter: Waiter, timeout: float | None = None, urgent: bool = True) -> None:
         """Block until `waiter` is woken or `timeout` passes. May return early.
 
-        A waiter that is not urgent accepts a delay of two leases after another thread
+        A waiter that is not urgent accepts a delay of a few leases after another thread
         has given up the role, which spares that thread a hand-off on every message.
         """
+        start = 0.0 if timeout is None else monotonic()
         if self.lead(waiter, timeout):
             return
+        if timeout is not None:
+            timeout = max(timeout - (monotonic() - start), 0.0)
         if self._is_reading(waiter.thread):
             self._wait_nested(waiter, timeout)
             return
@@ -233,6 +239,7 @@ class Poller:
             self.leader = waiter
             deadline = None if timeout is None else monotonic() + timeout
             left = -1.0
+            handed_off = 0
             while not waiter.woken:
                 if deadline is not None:
                     left = min(deadline - monotonic(), _LONGEST_POLL)
@@ -240,10 +247,16 @@ class Poller:
                         break
                 if self._stopped:
                     return False
-                if not waiter.is_main:
-                    self._turn(self._eager_poll, left)
-                elif not self._cautious_turn(left):
-                    return waiter.woken
+                if waiter.is_main:
+                    if not self._cautious_turn(left):
+                        return waiter.woken
+                    continue
+                self._turn(self._eager_poll, left)
+                if self.step_back and not waiter.woken:
+                    self.step_back = False
+                    handed_off += 1
+                    if handed_off >= _MOST_HAND_OFFS and deadline is None:
+                        return False  # The thread that these messages are for can read them.
             return True
         finally:
             if held and held[0]:
@@ -323,9 +336,10 @@ class Poller:
         return due if timeout < 0 else min(due, timeout)
 
     def _park(self) -> None:
+        pause = LEASE
         while True:
             takes = self._takes
-            if self._bell.acquire(True, LEASE):
+            if self._bell.acquire(True, pause):
                 return
             if self._takes == takes:
                 self._asleep = True
@@ -333,6 +347,8 @@ class Poller:
                     self._bell.acquire()
                 self._asleep = False
                 return
+            # Each look takes the GIL from the reader, so look less often at a busy one.
+            pause = _BUSY_LEASE if self._takes - takes > pause * _BUSY_TAKES_A_SECOND else LEASE
 
     def _ring(self) -> None:
         try:

@@ -17,9 +17,9 @@ from typing import TypeAlias
 
 Poll: TypeAlias = Callable[[float, int], list[tuple[int, int]]]
 
-SPIN = 150e-6
+SPIN = 500e-6
 _MOST_SKIPS = 1023
-_LOST_THE_CORE = 10 * SPIN
+_LOST_THE_CORE = 3 * SPIN
 
 
 class Spinner:

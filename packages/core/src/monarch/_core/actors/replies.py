@@ -7,6 +7,7 @@ may run twice for one rank.
 from __future__ import annotations
 
 import marshal
+import pickle
 from collections.abc import AsyncIterator, Iterator, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -16,7 +17,7 @@ from monarch._core.futures.future import ENCODED, ERROR, VALUE, Future, Outcome
 from monarch._core.meshes.placement import Placement
 from monarch._core.runtime import slot, wire
 from monarch._core.runtime.link import Link, Loss
-from monarch._core.runtime.wire import ANY_ERROR
+from monarch._core.runtime.wire import ANY_ERROR, PLAIN
 from monarch._core.shape import Point, Shape
 from monarch._core.value_mesh import ValueMesh
 from monarch.transport import Buffers, Frame
@@ -55,13 +56,6 @@ class Target(NamedTuple):
         error = SupervisionError(f"Endpoint call {self.name}() failed. {text}")
         error._view = (self.uid, self.placement.uid, self.shape)
         return error
-
-
-def decode_reply(target: Target, rank: int, frame: Frame, buffers: Buffers) -> Outcome:
-    flags, body = frame[1], frame[6]
-    if flags & wire.RAISED:
-        return ERROR, unpack_error(body, _failed(target, rank))
-    return unpack_outcome(flags, body, buffers)
 
 
 def _failed(target: Target, rank: int) -> str:
@@ -115,7 +109,12 @@ class Reply(Future[T]):
         return self.token
 
     def _decode(self, encoded: Any) -> Outcome:
-        return decode_reply(self.target, *encoded)
+        rank, (_, flags, _, _, _, _, body), buffers = encoded
+        if flags == PLAIN:
+            return VALUE, pickle.loads(body)
+        if flags & wire.RAISED:
+            return ERROR, unpack_error(body, _failed(self.target, rank))
+        return unpack_outcome(flags, body, buffers)
 
     def _describe(self) -> str:
         return f"{self.target.name}()"

@@ -60,6 +60,8 @@ class Window:
     def wait_for_room(self, bound: int) -> None:
         """Block while over `bound` bytes are unprocessed and the receiver makes progress."""
         bound = max(bound, 2 * CREDIT_STEP)
+        if self.sent - self.credited <= bound:
+            return
         while _get_running_loop() is None and self.credited != self._stalled_at:
             credited = self.credited
             room = self._room
