@@ -8,11 +8,11 @@ from dataclasses import dataclass
 import pytest
 import torch
 import torch.distributed as dist
+from in_process import InProcessBackend
 
 import monarch
 from monarch.actor.extension import Shape
 from monarch.tensor_engine import connect
-from monarch.tensor_engine._worker.local import InProcessBackend
 
 RANKS = range(4)
 GROUPS = {("a",): [(0, 2), (1, 3)], ("b",): [(0, 1), (2, 3)], ("a", "b"): [(0, 1, 2, 3)]}

@@ -5,15 +5,16 @@ import gc
 
 import pytest
 import torch
+from in_process import InProcessBackend
 from torch.autograd.graph import get_gradient_edge
 from torch.testing import assert_close
 
 import monarch
+import monarch.actor
 from monarch import Stream, coalescing, fetch_shard, grad_function, grad_generator, inspect
 from monarch.actor.extension import Shape
 from monarch.common._coalescing import compile
 from monarch.tensor_engine import connect
-from monarch.tensor_engine._worker.local import InProcessBackend
 from monarch.tensor_engine.backend import Reduce
 
 
@@ -69,6 +70,12 @@ def test_a_future_can_be_awaited_and_called_back(mesh, patience):
         return value.item(), future.done(), future.exception()
 
     assert asyncio.run(wait()) == (2, True, None)
+
+
+def test_fetches_are_waited_for_like_calls(mesh, patience):
+    futures = [fetch_shard(torch.ones(2) * n) for n in range(3)]
+    finished = monarch.actor.as_completed(futures, patience)
+    assert sorted(future.get().sum().item() for future in finished) == [0, 2, 4]
 
 
 def test_every_form_of_reduce(mesh):

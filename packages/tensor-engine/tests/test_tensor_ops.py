@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from in_process import InProcessBackend
 from torch import nn
 from torch.testing import assert_close
 from torch.utils.data import DataLoader, TensorDataset
@@ -19,7 +20,6 @@ from monarch import distribute, inspect, no_mesh
 from monarch.actor.extension import Shape
 from monarch.tensor_engine import RanksDisagree, Tensor, connect
 from monarch.tensor_engine._controller import plans
-from monarch.tensor_engine._worker.local import InProcessBackend
 from monarch.tensor_engine.backend import Define, Fetch, Forget
 
 

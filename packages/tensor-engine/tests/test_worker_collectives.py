@@ -5,6 +5,7 @@ import threading
 import pytest
 import torch
 import torch.distributed as dist
+from in_process import InProcessBackend
 
 import monarch
 from monarch import RemoteException, inspect, remote
@@ -12,7 +13,6 @@ from monarch.actor.extension import Shape
 from monarch.common.process_group import SingleControllerProcessGroupWrapper
 from monarch.tensor_engine import connect
 from monarch.tensor_engine._worker import hub
-from monarch.tensor_engine._worker.local import InProcessBackend
 from monarch.worker import _testing_function as wrappers
 
 PATIENCE = 120

@@ -5,13 +5,13 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from in_process import InProcessBackend
 
 import monarch
 from monarch import RemoteException, inspect
 from monarch.actor.extension import Shape
 from monarch.tensor_engine import connect
 from monarch.tensor_engine._worker.environment import Placement
-from monarch.tensor_engine._worker.local import InProcessBackend
 from monarch.tensor_engine._worker.messages import Lost
 from monarch.tensor_engine._worker.network import Network
 from monarch.tensor_engine._worker.poison import Poisoned

@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING, Any
 from monarch._core import plugins as _plugins
 from monarch._core.actors.delivery import IncomingCall
 from monarch._core.actors.payload import OutgoingCall, outgoing_call
+from monarch._core.actors.replies import ReplyStream
+from monarch._core.futures.adapted import AdaptedFuture
 from monarch._core.futures.future import Promise, block_on
 from monarch._core.mesh_trait import MeshTrait
 from monarch._core.meshes.actor_mesh import ActorMesh
@@ -43,6 +45,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "ActorMesh",
+    "AdaptedFuture",
     "BootstrapCommand",
     "Controller",
     "IncomingCall",
@@ -50,6 +53,7 @@ __all__ = [
     "OutgoingCall",
     "ProcInfo",
     "Promise",
+    "ReplyStream",
     "Shape",
     "Slice",
     "acknowledge",

@@ -13,7 +13,7 @@ import torch
 from monarch.tensor_engine._commands import Fetch, Op, Output, OwnRank, Run, Slot
 from monarch.tensor_engine._controller import checks, inference, state, torch_private
 from monarch.tensor_engine._controller.engine import new_refs
-from monarch.tensor_engine._controller.future import Future
+from monarch.tensor_engine._controller.future import Future, ready
 from monarch.tensor_engine._controller.handles import Handle, Place
 from monarch.tensor_engine._controller.references import Reference
 from monarch.tensor_engine._controller.tensor import Tensor, wrap
@@ -25,6 +25,12 @@ if TYPE_CHECKING:
     from monarch.tensor_engine._controller.mesh import DeviceMesh
 
 Function = str | Callable[..., Any]
+
+Convert = Callable[[Any], Any]
+
+
+def _unchanged(value: Any) -> Any:
+    return value
 
 
 class Outcome(NamedTuple):
@@ -291,19 +297,27 @@ class Call:
         )
         return torch_private.tree_unflatten(leaves, outcome.structure)
 
-    def _fetch(self, function: Function, outcome: Outcome, rank: int | None) -> Future[list[Any]]:
+    def _fetch(
+        self, function: Function, outcome: Outcome, rank: int | None, convert: Convert
+    ) -> Future[Any]:
         op, operands = self._op(function, outcome._replace(outputs=()))
-        future = self.engine.fetch(Fetch(op, stack_site(), tuple(map(_ref, operands)), rank))
-        if future is None:
-            return Future.of([None] * (len(self.mesh) if rank is None else 1))
-        return Future(future)
+        source = self.engine.fetch(Fetch(op, stack_site(), tuple(map(_ref, operands)), rank))
+        if source is None:
+            return ready([None] * (len(self.mesh) if rank is None else 1), convert)
+        return Future(source, convert, f"the result of {self.name}")
 
     def fetch(
-        self, function: Function, shard: Mapping[str, int] | None = None, outcome: Outcome = NOTHING
+        self,
+        function: Function,
+        shard: Mapping[str, int] | None = None,
+        outcome: Outcome = NOTHING,
+        convert: Convert = _unchanged,
     ) -> Future[Any]:
         """Run `function` on one process, by default the first, and bring back its result."""
-        return self._fetch(function, outcome, self.mesh._rank_of(shard)).map(lambda got: got[0])
+        return self._fetch(function, outcome, self.mesh._rank_of(shard), lambda got: convert(*got))
 
-    def fetch_all(self, function: Function, outcome: Outcome = NOTHING) -> Future[list[Any]]:
+    def fetch_all(
+        self, function: Function, outcome: Outcome = NOTHING, convert: Convert = _unchanged
+    ) -> Future[Any]:
         """Run `function` on every process, and bring back the results in mesh order."""
-        return self._fetch(function, outcome, None)
+        return self._fetch(function, outcome, None, convert)

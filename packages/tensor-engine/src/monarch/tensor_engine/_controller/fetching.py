@@ -14,7 +14,7 @@ import torch
 from monarch.tensor_engine import _kernels
 from monarch.tensor_engine._controller import state, torch_private
 from monarch.tensor_engine._controller.calls import Call, is_operand
-from monarch.tensor_engine._controller.future import Future
+from monarch.tensor_engine._controller.future import Future, ready
 from monarch.tensor_engine._controller.tensor import Tensor
 
 if TYPE_CHECKING:
@@ -64,9 +64,8 @@ def fetch_shard(obj: Any, shard: Mapping[str, int] | None = None, **coords: int)
     leaves, structure = torch_private.tree_flatten(obj)
     remote = [at for at, leaf in enumerate(leaves) if is_operand(leaf)]
     if not remote and state.active_mesh() is None:
-        return Future.of(obj)
+        return ready(obj, lambda value: value)
     call = Call("fetch_shard", [leaves[at] for at in remote], {})
-    future = call.fetch(_kernels.identity, shard or coords or None)
     stand_ins = None if call.engine.backend.computes else [_zeros(leaves[at]) for at in remote]
     for at in remote:
         leaves[at] = None  # the future must not keep the shards alive
@@ -76,7 +75,7 @@ def fetch_shard(obj: Any, shard: Mapping[str, int] | None = None, **coords: int)
             leaves[at] = value
         return torch_private.tree_unflatten(leaves, structure)
 
-    return future.map(assemble)
+    return call.fetch(_kernels.identity, shard or coords or None, convert=assemble)
 
 
 def inspect(obj: Any, shard: Mapping[str, int] | None = None, **coords: int) -> Any:
@@ -158,7 +157,9 @@ def read(tensor: Tensor) -> torch.Tensor:
         zeros: torch.Tensor = _made_up(tensor)
         return zeros
     if len(call.mesh) > 1:
-        digests = call.fetch_all(_kernels.digest).result()
+        others = call.fetch_all(_kernels.digest)
+        first.exception()  # Counts as reading it: `others` raises the same.
+        digests = others.result()
         agreed("value", call.mesh, digests, shown=lambda digest: f"contents {digest.hex()[:8]}")
     value: torch.Tensor = first.result()[0]
     return value

@@ -7,12 +7,13 @@ from __future__ import annotations
 
 import functools
 import random
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, TypeAlias, overload
 
 from torch.utils._pytree import tree_leaves
 
 from monarch.actor import ValueMesh
+from monarch.actor.extension import ReplyStream
 from monarch.tensor_engine._controller.calls import NOTHING, Call, Outcome
 from monarch.tensor_engine._controller.future import Future
 from monarch.tensor_engine._controller.mesh import DeviceMesh
@@ -57,27 +58,6 @@ def run_on(
     call = Call(name, args, kwargs or {}, mesh, allow_local=allow_local)
     outcome = declared_outcome(call, propagate)
     return call.run(aligned(function, outcome), outcome)
-
-
-class _Replies:
-    """An iterator of futures, or an async iterator of their values."""
-
-    def __init__(self, futures: list[Future[Any]]) -> None:
-        self._futures = iter(futures)
-
-    def __iter__(self) -> Iterator[Future[Any]]:
-        return self
-
-    def __next__(self) -> Future[Any]:
-        return next(self._futures)
-
-    def __aiter__(self) -> AsyncIterator[Any]:
-        return self
-
-    async def __anext__(self) -> Any:
-        for future in self._futures:
-            return await future
-        raise StopAsyncIteration
 
 
 class Remote:
@@ -135,7 +115,7 @@ class Remote:
         """Run on every process of the active mesh, and bring back each result."""
         call, outcome = self._on_active_mesh(args, kwargs)
         shape = call.mesh._shape
-        return call.fetch_all(self.portable, outcome).map(lambda got: ValueMesh(shape, got))
+        return call.fetch_all(self.portable, outcome, functools.partial(ValueMesh, shape))
 
     def call_one(self, /, *args: Any, **kwargs: Any) -> Future[Any]:
         """Run on the active mesh's only process."""
@@ -153,11 +133,11 @@ class Remote:
         shard = {dim: _chooser.randrange(size) for dim, size in call.mesh.sizes.items()}
         return call.fetch(self.portable, shard, outcome)
 
-    def stream(self, /, *args: Any, **kwargs: Any) -> _Replies:
+    def stream(self, /, *args: Any, **kwargs: Any) -> ReplyStream[Any]:
         """Run on every process of the active mesh, and give a future for each."""
         call, outcome = self._on_active_mesh(args, kwargs)
         points = (call.mesh._shape.coordinates(rank) for rank in call.mesh._shape.ranks())
-        return _Replies([call.fetch(self.portable, point, outcome) for point in points])
+        return ReplyStream([call.fetch(self.portable, point, outcome) for point in points])
 
     def broadcast(self, /, *args: Any, **kwargs: Any) -> None:
         """Run on every process of the active mesh, and discard the results."""
