@@ -6,7 +6,7 @@ import queue
 import pytest
 
 import monarch.actor
-from monarch.actor import Actor, ActorError, current_rank, endpoint, send, this_host
+from monarch.actor import Actor, ActorError, context, current_rank, endpoint, send, this_host
 
 
 class Relay(Actor):
@@ -111,18 +111,64 @@ def test_it_can_take_the_reply_of_another_call(procs, front):
     assert asked.get() == 7
 
 
-@pytest.mark.parametrize(
-    ("end", "says"),
-    [
-        (lambda holder: holder.stop(), "handed it to holder, which"),
-        (lambda holder: holder.run.broadcast(lambda _: os._exit(3)), "has failed.*code 3"),
-    ],
-)
-def test_the_holders_end_fails_the_call(front, monkeypatch, end, says):
-    monkeypatch.setattr(monarch.actor, "unhandled_fault_hook", queue.SimpleQueue().put)
-    holder = this_host().spawn_procs().spawn("holder", Relay)
+def held_by(holder, front):
     asked = front.ask.call_one(hand_to(holder, keep))
     front.run.call_one(lambda _: holder.run.call_one(idle).get()).get()
-    end(holder)
-    with pytest.raises(ActorError, match=says):
+    return asked
+
+
+def test_the_holders_stop_fails_the_call(procs, front):
+    holder = procs.slice(n=1).spawn("holder", Relay)
+    asked = held_by(holder, front)
+    holder.stop().get()
+    with pytest.raises(ActorError, match="handed it to holder"):
         asked.get()
+
+
+def test_the_holders_death_fails_the_call(front, monkeypatch):
+    faults = queue.SimpleQueue()
+    monkeypatch.setattr(monarch.actor, "unhandled_fault_hook", faults.put)
+    holder = this_host().spawn_procs().spawn("holder", Relay)
+    asked = held_by(holder, front)
+    holder.run.broadcast(lambda _: os._exit(3))
+    assert faults.get().mesh is holder
+    with pytest.raises(ActorError, match=r"handed it to holder, which has failed.*code 3"):
+        asked.get()
+
+
+def test_an_actor_that_passed_it_on_may_stop(procs, front):
+    middle, last = procs.slice(n=1).spawn("middle", Relay), procs.slice(n=2).spawn("last", Relay)
+
+    def pass_on_and_stop(actor, port):
+        last.take.call_one(port, drop).get()
+        context().actor_instance.stop()
+
+    # The error follows the port to its last holder, so the stop did not end the call.
+    with pytest.raises(ActorError, match="to middle, which handed it to last, which dropped it"):
+        front.ask.call_one(hand_to(middle, pass_on_and_stop)).get()
+
+
+def test_an_answer_just_before_a_stop_counts(front):
+    holder = this_host().spawn_procs().spawn("holder", Relay)
+
+    def answer_and_stop(actor, port):
+        port.send("answer")
+        context().actor_instance.stop()
+
+    assert front.ask.call_one(hand_to(holder, answer_and_stop)).get() == "answer"
+
+
+def test_a_chosen_holder_that_drops_it_is_named(procs, front):
+    holders = procs.spawn("holders", Relay)
+    with pytest.raises(ActorError, match="which dropped it"):
+        front.ask.call_one(lambda actor, port: holders.take.choose(port, drop).get()).get()
+
+
+def test_it_is_followed_as_the_response_port_of_another_call(procs, front):
+    other = procs.slice(n=1).spawn("other", Relay)
+
+    def wait_and_drop(actor, port):
+        front.run.call_one(idle).get()
+
+    with pytest.raises(ActorError, match="handed it to other, which dropped it"):
+        front.ask.call_one(lambda actor, port: send(other.ask, (wait_and_drop,), {}, port)).get()

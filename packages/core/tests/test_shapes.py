@@ -118,3 +118,11 @@ def test_value_mesh_of_a_sparse_view_reshapes():
 def test_value_mesh_refuses_bad_coordinates(action, error):
     with pytest.raises(error):
         action(ValueMesh(GRID, list(range(8))))
+
+
+def test_a_value_mesh_from_ranks_in_any_order():
+    pairs = [(rank, rank * 10) for rank in reversed(range(8))]
+    assert ValueMesh.from_indexed(GRID, pairs).item(hosts=1, gpus=2) == 60
+    assert ValueMesh.from_indexed(Shape.unity(), [(0, "only")]).item() == "only"
+    with pytest.raises(ValueError, match=r"Ranks \[7\] are missing"):
+        ValueMesh.from_indexed(GRID, pairs[1:])

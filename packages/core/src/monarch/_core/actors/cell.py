@@ -22,7 +22,7 @@ from monarch._core import settings
 from monarch._core.actors.context import Instance, current_message
 from monarch._core.actors.delivery import Delivery, IncomingCall
 from monarch._core.actors.errors import ActorError, error_text, format_error, pack_error
-from monarch._core.actors.loans import answer_lender
+from monarch._core.actors.loans import fate_of
 from monarch._core.actors.payload import NO_KEYWORDS, pack_value, split_extras, unpack_arguments
 from monarch._core.actors.ports import Port
 from monarch._core.actors.reply_port import ReplyPort
@@ -166,6 +166,8 @@ class Cell(Instance):
             runtime.directory.retire(self)
         self.announce_start()
         self._refuse_waiting()
+        for port in list(self._borrowed):
+            port._give_up(fate_of(self.end))
         self.finished.set_result(None)
 
     def announce_start(self) -> None:
@@ -214,17 +216,17 @@ class Cell(Instance):
 
     def prepare(self, delivery: Delivery) -> tuple[Any, Any, Any]:
         """Return the method and its arguments. The message's memory goes to the arguments."""
+        _, name, explicit_port, _ = delivery.route
+        if not name:
+            return self._built_in, (delivery,), NO_KEYWORDS
         body, buffers = delivery.body, delivery.buffers
         delivery.drop()
         if delivery.flags & PLAIN:
             args, kwargs = pickle.loads(body)
         else:
             args, kwargs = unpack_arguments(body, buffers) if body or buffers else ((), None)
-        _, name, explicit_port, _ = delivery.route
         if explicit_port:
             args = (self._response_port(delivery), *args)
-        if not name:
-            return answer_lender if explicit_port else _nothing, args, NO_KEYWORDS
         return getattr(self.actor, name), args, kwargs or NO_KEYWORDS
 
     def intercepted(self, delivery: Delivery) -> ExitStack:
@@ -353,6 +355,14 @@ class Cell(Instance):
             except LookupError:
                 pass
 
+    def _built_in(self, delivery: Delivery) -> None:
+        """Serve a call that names no method."""
+        if delivery.route.explicit_port:
+            self.unanswered.discard(delivery)
+            delivery.answer_lender()
+        else:
+            delivery.drop()
+
     def _reply_error(self, delivery: Delivery, error: Exception) -> None:
         if delivery.extras is not None and "port" in delivery.extras:
             message = f"Actor call {self.name}.{delivery.route.method} failed."
@@ -375,7 +385,9 @@ class Cell(Instance):
         if delivery.extras is not None and "port" in delivery.extras:
             delivery.link.send(REPLY, 0, delivery.token)
             self.unanswered.discard(delivery)
-            return self._port_of(delivery)
+            port = self._port_of(delivery)
+            del delivery.extras["port"]  # The endpoint alone decides how long it lives.
+            return port
         if one_way:
             self.unanswered.discard(delivery)
         return ReplyPort(delivery.link.address, None if one_way else delivery.token, self, delivery)
@@ -393,7 +405,3 @@ class Cell(Instance):
     def _on_undelivered(self, destination: str, why: str) -> None:
         self.notices.append(UndeliverableMessage(self.actor_id, destination, why))
         self.wake()
-
-
-def _nothing() -> None:
-    """Answer a caller that only asks whether the actor has started."""

@@ -7,12 +7,14 @@ import os
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
+from weakref import WeakSet
 
 from monarch._core.runtime import slot
 from monarch._core.shape import Extent, Point, Shape
 
 if TYPE_CHECKING:
-    from monarch._core.futures.future import Future, Promise
+    from monarch._core.actors.reply_port import ReplyPort
+    from monarch._core.futures.future import Future
     from monarch._core.meshes.placement import Placement
     from monarch._core.meshes.proc_mesh import ProcMesh
     from monarch._core.runtime.runtime import Runtime
@@ -84,7 +86,7 @@ class Instance:
         self._number = next(_numbers)
         self._return_to = self._number
         self._children: dict[str, Owned] = {}
-        self._borrowed: dict[str, Promise[str | None]] = {}
+        self._borrowed: WeakSet[ReplyPort[Any]] = WeakSet()
         runtime.instances[self._number] = self
 
     @property

@@ -5,6 +5,7 @@ from __future__ import annotations
 import marshal
 from typing import Any, NamedTuple
 
+from monarch._core.actors import loans
 from monarch._core.runtime import wire
 from monarch._core.runtime.link import Link, Loss
 from monarch._core.runtime.wire import MESSAGE_OVERHEAD, ONE_WAY
@@ -52,11 +53,19 @@ class Delivery:
         self.link.processed(self.size)
         self.size = 0
 
+    def answer_lender(self, loss: Loss | None = None) -> None:
+        loan = self.body
+        self.drop()
+        loans.answer_lender(self.link, self.token, (loan, self.rank), loss)
+
     def refuse(self, loss: Loss, destination: str | None = None) -> None:
         """Tell the caller that the actor is gone.
 
         A one-way message is returned only if it came after a stop: the owner hears of failures.
         """
+        if self.route.explicit_port and not self.route.method:
+            self.answer_lender(loss)
+            return
         self.drop()
         if not self.flags & ONE_WAY:
             flags = wire.STOPPED if loss.expected else wire.DEAD

@@ -5,6 +5,7 @@ from __future__ import annotations
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
+from monarch._core.actors.context import current_message
 from monarch._core.actors.errors import pack_error
 from monarch._core.actors.loans import Fate, Loan, borrow, recall
 from monarch._core.actors.payload import Payload, outgoing_call
@@ -19,8 +20,6 @@ if TYPE_CHECKING:
     from monarch._core.futures.future import Promise
 
 T = TypeVar("T")
-
-_DROPPED = "dropped it"
 
 
 class ReplyPort(Port[T]):
@@ -57,7 +56,7 @@ class ReplyPort(Port[T]):
             link = slot.runtime().links.to(self._address)
             link.send(wire.FORWARDED_REPLY, flags, self._token, 0, 0, b"", body, buffers)
         if self._fate is not None:
-            self._fate.set_result(None)
+            self._fate.set_result("")
         self._let_go()
 
     def _let_go(self) -> None:
@@ -79,31 +78,38 @@ class ReplyPort(Port[T]):
         return _borrowed, (self._address, self._token, loan.id)
 
     def __del__(self) -> None:
+        self._give_up("dropped it")
+
+    def _give_up(self, fate: Fate) -> None:
+        """Say, once, that this copy will not answer from now on."""
+        done = self._used or self._escaped
         settle = partial(_settle, self._delivery, self._fate)
-        cell = self._cell
-        if self._loans:
-            done = self._used or self._escaped
-            recall(self._loans, lambda fate: settle(None if done else fate))
-        elif self._fate is not None:
-            settle(None if self._escaped else _DROPPED)
+        loans, lender, cell = self._loans, self._fate, self._cell
+        self._loans, self._fate = (), None
+        if loans:
+            recall(loans, lambda theirs: settle("" if done else theirs))
+        elif lender is not None:
+            settle("" if done else fate)
         elif cell is not None and cell.end is None and self._delivery in cell.unanswered:
             self._let_go()
-            settle(_DROPPED)
+            settle(fate)
 
 
-def _borrowed(address: ProcAddress, token: int, loan: str) -> ReplyPort[Any]:
+def _borrowed(address: ProcAddress, token: int, loan: bytes) -> ReplyPort[Any]:
     port: ReplyPort[Any] = ReplyPort(address, token)
-    port._fate = borrow(loan)
+    if (message := current_message.get()) is not None:
+        port._fate = borrow((loan, message[1]))
+        message[0]._borrowed.add(port)
     return port
 
 
 def _settle(delivery: Delivery | None, lender: Promise[Fate] | None, fate: Fate) -> None:
     """Pass a port's fate back: to the actor that lent it, or else to the caller."""
     if lender is not None:
-        lender.set_result(fate and f"which {fate}")
-    elif delivery is not None and fate is not None:
+        lender.set_result(fate)
+    elif delivery is not None and fate:
         error = RuntimeError(
-            f"The response port is gone without an answer: the endpoint {fate}. "
+            f"The response port is gone without an answer: the endpoint {fate.rstrip('.')}. "
             "Whoever holds it must call port.send(value) or port.exception(error)."
         )
         delivery.link.send(REPLY, wire.RAISED, delivery.token, 0, 0, b"", pack_error(error))
