@@ -135,7 +135,8 @@ def test_a_death_fails_its_calls_is_reported_once_and_can_be_restarted(how, says
     assert actors.bump.call().get().values() == [4, 1]
 
 
-def test_a_restart_straight_after_a_kill_replaces_the_rank(faults):
+def test_a_restart_straight_after_a_kill_replaces_the_rank(faults, monkeypatch, patience):
+    monkeypatch.setattr("monarch._core.supervision.owned._FENCE_PATIENCE", patience)
     actors = workers()
     actors.bump.call().get()
     os.kill(actors.slice(n=1).run.call_one(lambda actor: os.getpid()).get(), signal.SIGKILL)
@@ -144,6 +145,14 @@ def test_a_restart_straight_after_a_kill_replaces_the_rank(faults):
     assert faults.get().crashed_ranks == [1]
     actors.restart().get()
     assert actors.bump.call().get().values() == [3, 2]
+
+    first, second = actors.run.call(lambda actor: os.getpid()).get().values()
+    os.kill(first, signal.SIGKILL)
+    assert faults.get().crashed_ranks == [0]
+    os.kill(second, signal.SIGKILL)
+    actors.restart().get()
+    assert actors.bump.call().get().values() == [1, 1]
+    assert faults.get().crashed_ranks == [1]
 
 
 def test_a_raising_constructor(faults):

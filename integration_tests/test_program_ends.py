@@ -93,6 +93,25 @@ def test_an_unseen_failure_just_before_the_end_fails_the_script(run_script):
     assert done.stderr.count("Unhandled monarch error") == 1
 
 
+def test_an_unseen_failure_fails_a_script_whose_threads_outlive_it(run_script):
+    done = run_script(
+        script("""
+        from monarch._core.supervision import faults
+        faults.GRACE = 0
+
+        def after_the_script():
+            threading.main_thread().join()
+            actor.run.broadcast(lambda: os._exit(7))
+            faults._too_late.wait()
+
+        threading.Thread(target=after_the_script).start()
+        """),
+        check=False,
+    )
+    assert done.returncode == 1
+    assert done.stderr.count("Unhandled monarch error") == 1
+
+
 def test_a_failure_that_was_caught_does_not_interrupt(run_script):
     done = run_script(
         script("""

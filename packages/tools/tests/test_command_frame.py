@@ -111,7 +111,7 @@ def test_contexts(monarch):
         (["worker", "--port", "99999"], "from 0 to 65535"),
         (["run", "--nnodes", "two", "a.py"], "MIN:MAX"),
         (["run", "--node_rank=1", "a.py"], "once, not on each host"),
-        (["run", "--tee=3", "a.py"], "monarch run: error: unrecognized arguments: --tee=3"),
+        (["run", "--colour=3", "a.py"], "monarch run: error: unrecognized arguments: --colour=3"),
         (["ps", "--timeout", "nan"], "positive number of seconds"),
     ],
 )

@@ -99,11 +99,14 @@ class Mapped(Future[U]):
 
 
 class Chained(Future[T]):
-    """The outcome of `step()`, which runs once `first` is done and must not block."""
+    """The outcome of `step()`, which runs once `needs` are done and must not block."""
 
-    def __init__(self, first: Future[Any], step: Callable[[], Future[T]], what: str) -> None:
+    def __init__(
+        self, needs: Sequence[Future[Any]], step: Callable[[], Future[T]], what: str
+    ) -> None:
+        self._needs = needs
         self._what = what
-        first._when_done(partial(self._go_on, step))
+        after_all(needs, what)._when_done(partial(self._go_on, step))
 
     def _go_on(self, step: Callable[[], Future[T]]) -> None:
         try:

@@ -25,6 +25,7 @@ _pending: list[MeshFailure] = []
 _due: deque[MeshFailure] = deque()
 _calling = threading.Lock()
 _interrupting = threading.Event()
+_too_late = threading.Event()
 
 
 def unhandled_fault_hook(failure: MeshFailure) -> None:
@@ -49,7 +50,7 @@ def raise_fault(failure: MeshFailure) -> None:
 
 def report_pending() -> bool:
     """Print the failures that nobody has seen. Return whether one was due to interrupt."""
-    fatal = False
+    fatal = _too_late.is_set()
     while _pending:
         if _is_news(failure := _pending.pop(0)):
             _print(failure, None)
@@ -78,7 +79,7 @@ def _is_news(failure: MeshFailure) -> bool:
 
 
 def _after_grace(failure: MeshFailure) -> None:
-    if failure not in _pending:
+    if failure not in _pending or slot.ending:
         return
     _pending.remove(failure)
     if not _is_news(failure):
@@ -134,6 +135,8 @@ def _interrupt() -> None:
     if not slot.ending and main.is_alive() and main.ident is not None:
         _interrupting.set()
         signal.pthread_kill(main.ident, signal.SIGINT)
+    else:
+        _too_late.set()
 
 
 def _only_for_faults(number: int, frame: FrameType | None) -> None:

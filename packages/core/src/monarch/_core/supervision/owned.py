@@ -185,26 +185,32 @@ class OwnedActors(Owned):
         super().forget()
 
     def restart(self, view: Shape) -> Future[None]:
-        if self._failed_in(view):
-            return self._restart_failed(view)
+        handled: set[int] = set()
+        first = self._restart_failed(view, handled)
         # A process that was killed just now has yet to be reported.
-        checked = self._ask_all(
-            self.placement.destinations(view), wire.SYNC, 0, b"", _FENCE_PATIENCE
-        )
-        return Chained(checked, partial(self._restart_failed, view), f"{self._label} to restart")
+        ranks = self.placement.destinations(view)
+        checked = self._ask_all(ranks, wire.SYNC, 0, b"", _FENCE_PATIENCE)
 
-    def _failed_in(self, view: Shape) -> dict[int, Fault]:
+        def restart_the_rest() -> Future[None]:
+            if self.is_stopping:
+                return first
+            return Mapped(self._restart_failed(view, handled), lambda _: first.get())
+
+        return Chained([first, checked], restart_the_rest, f"{self._label} to restart")
+
+    def _restart_failed(self, view: Shape, handled: set[int]) -> Future[None]:
+        """Restart the failed ranks of `view` that are not in `handled`, and add them to it."""
         supervisor = self.runtime.supervisor
         with supervisor.lock:
             entry = supervisor.ledger.entries.get(self.uid)
             if entry is None:
                 raise RuntimeError(f"The {self._label} was stopped, so it cannot be restarted.")
-            return {r: f for r, f in sorted(entry.failed.items()) if view.index_of(r) is not None}
-
-    def _restart_failed(self, view: Shape) -> Future[None]:
-        supervisor = self.runtime.supervisor
-        with supervisor.lock:
-            failed = self._failed_in(view)
+            failed = {
+                rank: fault
+                for rank, fault in sorted(entry.failed.items())
+                if rank not in handled and view.index_of(rank) is not None
+            }
+            handled.update(failed)
             for root_rank, fault in failed.items():
                 supervisor.apply(Restarted(self.uid, root_rank))
                 if fault.proc_died:
