@@ -1,8 +1,10 @@
 """Actors and helpers that run unchanged on monarch-mesh and on torchmonarch."""
 
 import contextlib
+import itertools
 import os
 import socket
+import statistics
 import subprocess
 import sys
 import time
@@ -57,10 +59,13 @@ def spawn(count=1):
 def fastest_echo(procs):
     """The `echo` endpoint of a sync or an async actor, whichever this system answers sooner."""
 
-    def cost(echo):
-        return next(timings(lambda i: check(echo.call(i).get().values(), [i] * len(procs)), 50))
+    def costs(echo):
+        return timings(lambda i: check(echo.call(i).get().values(), [i] * len(procs)), 50)
 
-    return min((procs.spawn(kind.__name__, kind).echo for kind in (Echo, AsyncEcho)), key=cost)
+    echoes = [procs.spawn(kind.__name__, kind).echo for kind in (Echo, AsyncEcho)]
+    # The machine drifts by more than they differ, so they take turns and the majority decides.
+    turns = itertools.islice(zip(*map(costs, echoes), strict=True), 9)
+    return echoes[statistics.mode(second < first for first, second in turns)]
 
 
 def worker_command(address):
