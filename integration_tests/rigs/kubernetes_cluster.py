@@ -5,6 +5,7 @@ checkout into every container.
 """
 
 import hashlib
+import importlib.util
 import io
 import json
 import os
@@ -89,6 +90,8 @@ class Kubernetes(Rig):
         require("containerd", "ctr", "runc", "busybox", "openssl", "/usr/lib/cni/bridge")
         if not (KUBERNETES / "ready").exists():
             missing("Kubernetes is not installed")
+        if importlib.util.find_spec("kubernetes") is None:
+            missing("Kubernetes' Python client is not installed")
 
     def cgroups(self):
         """Return a new cgroup in each tree; in version 1 below ours, whose limits then hold."""
