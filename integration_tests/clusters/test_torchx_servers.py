@@ -1,9 +1,8 @@
-import importlib.util
 import json
 
 import pytest
 from job_contract import TRAIN, check_training, program, reported
-from rigs.cluster import missing
+from rigs.cluster import require_module
 from rigs.slurm import NewSlurm, Slurm
 
 pytestmark = pytest.mark.slow
@@ -23,8 +22,7 @@ SETUP = """
 
 @pytest.fixture(scope="module", params=[Slurm, NewSlurm], ids=["slurm-22.05", "slurm-24.11"])
 def rig(request):
-    if importlib.util.find_spec("torchx") is None:
-        missing("TorchX is not installed")
+    require_module("torchx", "TorchX")
     with request.param() as rig:
         yield rig
 

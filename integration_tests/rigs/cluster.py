@@ -5,6 +5,7 @@ its daemons can be reached from outside, and all of them end with the test run h
 """
 
 import contextlib
+import importlib.util
 import os
 import shutil
 import subprocess
@@ -48,6 +49,11 @@ def require(*programs):
     for program in programs:
         if not shutil.which(program, path=PATH):
             missing(f"`{program}` is not installed")
+
+
+def require_module(module, name):
+    if importlib.util.find_spec(module) is None:
+        missing(f"{name} is not installed")
 
 
 def missing(reason):

@@ -5,7 +5,6 @@ checkout into every container.
 """
 
 import hashlib
-import importlib.util
 import io
 import json
 import os
@@ -16,7 +15,7 @@ import sys
 import tarfile
 from pathlib import Path
 
-from rigs.cluster import ONE_THREAD_WORDS, PATH, ROOT, Rig, missing, require
+from rigs.cluster import ONE_THREAD_WORDS, PATH, ROOT, Rig, missing, require, require_module
 from rigs.install import KUBERNETES
 
 IMAGE = "localhost/monarch:test"
@@ -90,8 +89,7 @@ class Kubernetes(Rig):
         require("containerd", "ctr", "runc", "busybox", "openssl", "/usr/lib/cni/bridge")
         if not (KUBERNETES / "ready").exists():
             missing("Kubernetes is not installed")
-        if importlib.util.find_spec("kubernetes") is None:
-            missing("Kubernetes' Python client is not installed")
+        require_module("kubernetes", "Kubernetes' Python client")
 
     def cgroups(self):
         """Return a new cgroup in each tree; in version 1 below ours, whose limits then hold."""

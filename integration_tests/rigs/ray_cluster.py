@@ -3,11 +3,10 @@
 Ray asks cloud metadata addresses about the machine, so it must never have a route out.
 """
 
-import importlib.util
 import json
 import sys
 
-from rigs.cluster import Rig, missing
+from rigs.cluster import Rig, require_module
 
 _RAY = [sys.executable, "-m", "ray.scripts.scripts"]
 _HELD = """
@@ -23,8 +22,7 @@ class Ray(Rig):
     bridge = False
 
     def check(self):
-        if importlib.util.find_spec("ray") is None:
-            missing("Ray is not installed")
+        require_module("ray", "Ray")
 
     def start(self):
         self.env |= {
